@@ -1,0 +1,15 @@
+"""MNIST, Fashion-MNIST, their IDX file format, and pictures of your own handwriting."""
+
+from minidl.data.datasets import load_fashion_mnist, load_mnist, load_mnist_sample, one_hot
+from minidl.data.download import DownloadError
+from minidl.data.idx import read_idx, write_idx
+
+__all__ = [
+    "DownloadError",
+    "load_fashion_mnist",
+    "load_mnist",
+    "load_mnist_sample",
+    "one_hot",
+    "read_idx",
+    "write_idx",
+]
