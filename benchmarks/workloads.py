@@ -70,7 +70,7 @@ MAIN = {
     "sigmoid-b1000": SIGMOID_NET,
     "sigmoid-b10": replace(SIGMOID_NET, rows=20_000, batch=10, goal=0.08),
     "fullbatch": Workload(
-        (*dense(784, 10, between=SIGMOID), SOFTMAX), "mnist", FLAT, rows=60_000, batch=60_000, goal=2.3,
+        (*dense(784, 10, between=SIGMOID), SOFTMAX), "mnist", FLAT, rows=60_000, batch=60_000, goal=2.33,
         optimizer="SGD", lr=0.05,
     ),
     "relu-adam": Workload((*dense(256, 128, 10), SOFTMAX), "mnist", FLAT, rows=59_904, batch=128, goal=0.12),
@@ -86,11 +86,19 @@ MAIN = {
     ),
 }  # fmt: skip
 
+LATE_EPOCH = 15  # long enough for the moments of unused weights to decay into subnormal numbers
+
 RECIPES = {
-    "dense": Recipe(replace(MAIN["relu-adam"], rows=60_000, lr=5e-3), epochs=3, accuracy=0.983),
+    "dense": Recipe(
+        replace(MAIN["relu-adam"], rows=60_000, optimizer="AdamW", lr=5e-3), epochs=3, accuracy=0.983
+    ),
     "convolutional": Recipe(
         replace(
-            MAIN["lenet"], layers=(*conv_pool(16, 32, size=5), *dense(128, 10), SOFTMAX), rows=60_000, lr=1e-2
+            MAIN["lenet"],
+            layers=(*conv_pool(16, 32, size=5), *dense(128, 10), SOFTMAX),
+            rows=60_000,
+            optimizer="AdamW",
+            lr=1e-2,
         ),
         epochs=1,
         accuracy=0.99,
@@ -111,11 +119,12 @@ def layer_workloads(width: int, image: tuple[int, int, int], batch: int) -> dict
 
     lr = 0.3 / width
     to_image = ("Dense", image[0] * image[1] * image[2]), ("Reshape", image)
-    on_rows = [RELU, SIGMOID, TANH, ("LeakyReLU",), ("GELU",), SOFTMAX]
+    on_rows = [RELU, SIGMOID, TANH, ("LeakyReLU",), ("GELU",)]
     on_rows += [("Dropout", 0.2), ("BatchNorm",), ("LayerNorm",), ("Residual", (RELU,))]
     on_images = [POOL, ("AvgPool2D", 2), ("GlobalAvgPool2D",)]
     return {
         **{layer[0]: regression(("Dense", width), layer) for layer in on_rows},
+        "Softmax": replace(regression(("Dense", width), SOFTMAX), lr=0.03),
         **{layer[0]: regression(*to_image, layer, FLATTEN) for layer in on_images},
         "Reshape, Flatten": regression(*to_image, FLATTEN),
         "Embedding": regression(("Embedding", 100, width // 4), FLATTEN, data="tokens"),

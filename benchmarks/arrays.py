@@ -1,0 +1,67 @@
+"""The data, initial weights and measure of learning that all frameworks share."""
+
+import gzip
+import math
+from pathlib import Path
+
+import numpy as np
+from workloads import Workload
+
+
+def training_data(workload: Workload) -> tuple[np.ndarray, np.ndarray]:
+    """Float32 rows, with class numbers for the cross-entropy and float32 targets for other losses."""
+    if workload.data in ("random", "tokens"):
+        return synthetic(workload)
+
+    # Imported here so that a peer's whole-process run, which also uses this module, does not pay for it.
+    from minidl.data import load_fashion_mnist, load_mnist
+
+    (x, y), _ = load_fashion_mnist() if "fashion" in workload.data else load_mnist()
+    x, y = x[: workload.rows], y[: workload.rows].astype(np.int64)
+    if workload.data == "tinted-fashion":
+        rng = np.random.default_rng(0)
+        x = np.pad(x, [(0, 0), (2, 2), (2, 2), (0, 0)]) * rng.uniform(0.5, 1, (len(x), 1, 1, 3))
+        x += rng.normal(0, 0.05, x.shape)
+    x = x.reshape(len(x), *workload.shape).astype(np.float32)
+    if workload.data == "mnist-to-itself":
+        return x, x
+    return x, y if workload.loss == "CrossEntropy" else np.eye(10, dtype=np.float32)[y]
+
+
+def synthetic(workload: Workload) -> tuple[np.ndarray, np.ndarray]:
+    """Random rows, with classes or targets of variance 1 that are a simple function of them."""
+    rng, size = np.random.default_rng(0), (workload.rows, math.prod(workload.shape))
+    if workload.data == "tokens":
+        x = rng.integers(100, size=size)
+        features = rng.normal(size=100)[x]
+    else:
+        x = features = rng.standard_normal(size, dtype=np.float32)
+    y = np.tanh(features @ rng.normal(size=(size[1], workload.outputs)) / math.sqrt(size[1]))
+    y = ((y - y.mean(axis=0)) / y.std(axis=0)).astype(np.float32)
+    return x.reshape(-1, *workload.shape), y.argmax(axis=1) if workload.loss == "CrossEntropy" else y
+
+
+def initial_weight(*shape: int) -> np.ndarray:
+    """A Glorot-uniform kernel, laid out (..., in, out), that depends on its shape alone."""
+    limit = math.sqrt(6 / (math.prod(shape[:-2]) * (shape[-2] + shape[-1])))
+    return np.random.default_rng(shape).uniform(-limit, limit, shape).astype(np.float32)
+
+
+def loss_of(workload: Workload, predictions: np.ndarray, y: np.ndarray) -> float:
+    if workload.loss == "CrossEntropy":
+        return float(-np.log(predictions[np.arange(len(y)), y]).mean())
+    squares = (predictions.reshape(y.shape) - y) ** 2
+    return float(squares.sum(axis=1).mean() / 2 if workload.loss == "QuadraticCost" else squares.mean())
+
+
+def write_mnist(folder: Path, rows: int | None = None) -> None:
+    """Write MNIST, or the first rows of each part, as four gzipped IDX files that any framework can read."""
+    from minidl.data import load_mnist, write_idx
+
+    folder.mkdir()
+    for part, (x, y) in zip(("train", "t10k"), load_mnist(), strict=True):
+        for name, array in (("images-idx3", np.rint(x[:rows, :, :, 0] * 255)), ("labels-idx1", y[:rows])):
+            plain = folder / f"{part}-{name}-ubyte"
+            write_idx(plain, array.astype(np.uint8))
+            plain.with_suffix(".gz").write_bytes(gzip.compress(plain.read_bytes(), compresslevel=1))
+            plain.unlink()

@@ -1,0 +1,134 @@
+"""JAX: compiled steps, donated buffers, and data and shuffled order that stay on the device."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from arrays import initial_weight
+from jax import Array, lax
+from workloads import Layer, Workload
+
+from frameworks import Unsupported
+
+ACTIVATIONS = {"ReLU": jax.nn.relu, "Sigmoid": jax.nn.sigmoid, "Tanh": jnp.tanh, "Softmax": jax.nn.softmax}
+LOSSES = {
+    "CrossEntropy": lambda z, y: -(jax.nn.log_softmax(z) * jax.nn.one_hot(y, z.shape[1])).sum() / len(y),
+    "MeanSquaredError": lambda outputs, y: ((outputs - y) ** 2).mean(),
+    "QuadraticCost": lambda outputs, y: ((outputs - y) ** 2).sum() / (2 * len(y)),
+}
+
+
+def apply(layer: Layer, weights: tuple[Array, ...], x: Array) -> Array:
+    match layer:
+        case ("Dense", _):
+            return x @ weights[0] + weights[1]
+        case ("Conv2D", _, _, stride, padding):
+            axes = ("NHWC", "HWIO", "NHWC")
+            return (
+                lax.conv_general_dilated(x, weights[0], (stride, stride), padding, None, None, axes)
+                + weights[1]
+            )
+        case ("MaxPool2D", size):
+            # On a CPU this trains faster than lax.reduce_window.
+            height, width = x.shape[1] // size, x.shape[2] // size
+            windows = x[:, : height * size, : width * size].reshape(len(x), height, size, width, size, -1)
+            return windows.max(axis=(2, 4))
+        case ("Flatten",):
+            return x.reshape(len(x), -1)
+    return ACTIVATIONS[layer[0]](x)
+
+
+def forward(layers: tuple[Layer, ...], parameters: list, x: Array) -> Array:
+    for layer, weights in zip(layers, parameters, strict=False):
+        x = apply(layer, weights, x)
+    return x
+
+
+def initial_parameters(workload: Workload) -> list:
+    parameters, x = [], jax.ShapeDtypeStruct((1, *workload.shape), jnp.float32)
+    for layer in workload.layers:
+        weights = ()
+        if layer[0] in ("Dense", "Conv2D"):
+            window = layer[2:3] * 2
+            weights = initial_weight(*window, x.shape[-1], layer[1]), np.zeros(layer[1], np.float32)
+        parameters.append(weights)
+        x = jax.eval_shape(partial(apply, layer), weights, x)
+    return parameters
+
+
+def update(workload: Workload, state: Any, x: Array, y: Array) -> Any:
+    """One step of training. `state` is the parameters, the optimizer's moments and the count of steps."""
+    parameters, moments, steps = state
+    grads = jax.grad(lambda p: LOSSES[workload.loss](forward(workload.logit_layers, p, x), y))(parameters)
+    steps += 1
+    if workload.optimizer == "Adam":
+        mean = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, moments[0], grads)
+        square = jax.tree.map(lambda v, g: 0.999 * v + 0.001 * g * g, moments[1], grads)
+        unbias_mean, unbias_square = 1 / (1 - 0.9**steps), 1 / (1 - 0.999**steps)
+        moments = [mean, square]
+        grads = jax.tree.map(lambda m, v: m * unbias_mean / (jnp.sqrt(v * unbias_square) + 1e-8), *moments)
+    elif workload.momentum:
+        grads = jax.tree.map(lambda m, g: workload.momentum * m + g, moments[0], grads)
+        moments = [grads]
+    return jax.tree.map(lambda p, g: p - workload.lr * g, parameters, grads), moments, steps
+
+
+@partial(jax.jit, static_argnums=0, donate_argnums=1)
+def step_all(workload: Workload, state: Any, x: Array, y: Array) -> Any:
+    return update(workload, state, x, y)
+
+
+@partial(jax.jit, static_argnums=0, donate_argnums=(1, 2))
+def step_next(workload: Workload, state: Any, index: Array, x: Array, y: Array, batches: Array) -> Any:
+    return update(workload, state, x[batches[index]], y[batches[index]]), index + 1
+
+
+@partial(jax.jit, static_argnums=0, donate_argnums=1)
+def step_each(workload: Workload, state: Any, x: Array, y: Array, batches: Array) -> Any:
+    return lax.scan(lambda state, rows: (update(workload, state, x[rows], y[rows]), None), state, batches)[0]
+
+
+class Trainer:
+    """Steps from Python."""
+
+    def __init__(self, workload: Workload, x: np.ndarray, y: np.ndarray) -> None:
+        self.workload, self.x, self.y = workload, jnp.array(x), jnp.array(y)
+        self.rng = np.random.default_rng(0)
+        parameters = jax.tree.map(jnp.array, initial_parameters(workload))
+        moment_count = 2 if workload.optimizer == "Adam" else int(workload.momentum > 0)
+        moments = [jax.tree.map(jnp.zeros_like, parameters) for _ in range(moment_count)]
+        self.state = parameters, moments, jnp.zeros((), jnp.float32)
+        self.forward = jax.jit(partial(forward, workload.layers))
+
+    def train(self, batches: Array) -> None:
+        index = jnp.zeros((), jnp.int32)
+        for _ in range(len(batches)):
+            self.state, index = step_next(self.workload, self.state, index, self.x, self.y, batches)
+
+    def epoch(self) -> None:
+        rows, batch = len(self.x), self.workload.batch
+        if batch >= rows:
+            self.state = step_all(self.workload, self.state, self.x, self.y)
+        else:
+            whole, rest = np.split(self.rng.permutation(rows).astype(np.int32), [rows - rows % batch])
+            self.train(jax.device_put(whole.reshape(-1, batch)))
+            if len(rest):
+                self.train(jax.device_put(rest[None]))
+        jax.block_until_ready(self.state)
+
+    def predict(self, x: np.ndarray) -> np.ndarray:
+        return np.asarray(self.forward(self.state[0], x))
+
+
+class ScanTrainer(Trainer):
+    """Runs the whole epoch as one compiled loop."""
+
+    def __init__(self, workload: Workload, x: np.ndarray, y: np.ndarray) -> None:
+        if workload.batch >= len(x):
+            raise Unsupported("an epoch of one step has no loop to compile")
+        super().__init__(workload, x, y)
+
+    def train(self, batches: Array) -> None:
+        self.state = step_each(self.workload, self.state, self.x, self.y, batches)

@@ -1,0 +1,53 @@
+"""minidl, through its public methods only."""
+
+from pathlib import Path
+
+import numpy as np
+from arrays import initial_weight
+from workloads import Layer, Recipe, Workload
+
+import minidl
+from minidl.data import load_mnist
+
+
+def make_layer(layer: Layer) -> minidl.Layer:
+    match layer:
+        case ("Conv2D", filters, size, stride, padding):
+            return minidl.Conv2D(filters, size, stride=stride, padding=padding)
+        case ("Residual", inner):
+            return minidl.Residual([make_layer(each) for each in inner])
+    return getattr(minidl, layer[0])(*layer[1:])
+
+
+class Trainer:
+    read_mnist = staticmethod(load_mnist)
+
+    def __init__(
+        self, workload: Workload, x: np.ndarray, y: np.ndarray, recipe: Recipe | None = None
+    ) -> None:
+        self.x, self.y = x, y
+        self.batch = workload.batch if workload.batch < len(x) else None
+        if recipe:
+            loss = minidl.CrossEntropy(label_smoothing=recipe.label_smoothing)
+            optimizer = minidl.AdamW(minidl.OneCycle(workload.lr, epochs=recipe.epochs))
+        else:
+            loss = getattr(minidl, workload.loss)()
+            settings = {"momentum": workload.momentum} if workload.optimizer == "SGD" else {}
+            optimizer = getattr(minidl, workload.optimizer)(workload.lr, **settings)
+        layers = [make_layer(layer) for layer in workload.layers]
+        self.model = minidl.Sequential(
+            layers, input_shape=workload.shape, seed=0, loss=loss, optimizer=optimizer
+        )
+        self.model.set_weights(
+            [initial_weight(*w.shape) if w.ndim > 1 else w for w in self.model.get_weights()]
+        )
+        self.predict, self.train_step, self.save = self.model.predict, self.model.train_step, self.model.save
+
+    def epoch(self) -> None:
+        self.model.fit(self.x, self.y, epochs=1, batch_size=self.batch, verbose=False)
+
+    def evaluate(self, x: np.ndarray, y: np.ndarray) -> dict[str, float]:
+        return self.model.evaluate(x, y)
+
+    def load(self, path: Path) -> None:
+        minidl.load(path)

@@ -1,0 +1,45 @@
+"""Jobs that are timed as a whole process. Each prints one line of JSON as soon as it has its result."""
+
+import json
+import re
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from arrays import synthetic
+from frameworks import FRAMEWORKS
+from workloads import MAIN, RECIPES
+
+
+def train(framework: str, recipe_name: str, folder: str) -> dict[str, float]:
+    """Read MNIST, train by the recipe and score on the test set."""
+    make_trainer, recipe = FRAMEWORKS[framework].load(), RECIPES[recipe_name]
+    (x, y), (x_test, y_test) = make_trainer.read_mnist(Path(folder))
+    shape = (-1, *recipe.workload.shape)
+    trainer = make_trainer(recipe.workload, x.reshape(shape), y, recipe)
+    for _ in range(recipe.epochs):
+        trainer.epoch()
+    return {"accuracy": trainer.evaluate(x_test.reshape(shape), y_test)["accuracy"]}
+
+
+def first_use(framework: str) -> dict[str, float]:
+    """Train three kinds of network for a few steps, so that the time is nearly all start-up."""
+    make_trainer = FRAMEWORKS[framework].load()
+    for name in ("table", "relu-adam", "lenet"):
+        workload = replace(MAIN[name], rows=4 * MAIN[name].batch, data="random")
+        x, y = synthetic(workload)
+        trainer = make_trainer(workload, x, y)
+        trainer.epoch()
+        trainer.predict(x)
+    return {}
+
+
+def peak_megabytes() -> float:
+    # VmHWM starts afresh with the program, whereas ru_maxrss starts from the parent's peak.
+    return int(re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
+
+
+if __name__ == "__main__":
+    result = {"train": train, "first_use": first_use}[sys.argv[1]](*sys.argv[2:])
+    print(json.dumps({**result, "finished": time.time(), "megabytes": peak_megabytes()}))

@@ -1,0 +1,155 @@
+"""Time minidl beside every installed peer. A full run also writes docs/benchmarks/."""
+
+import argparse
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import report
+from arrays import write_mnist
+from frameworks import FAST, FRAMEWORKS, MINIDL, NUMPY, ONNX, TORCH
+from held_out import HELD_OUT
+from timing import Entry, Row, alternate, time_case, time_process, workers
+from worker import Case
+from workloads import LATE_EPOCH, LAYERS, MAIN, METHODS, RECIPES
+
+HERE = Path(__file__).resolve().parent
+PROCESS = HERE / "process.py"
+IMPORT = """
+import json, time
+start = time.perf_counter()
+import {}
+print(json.dumps(dict(seconds=time.perf_counter() - start, finished=time.time())))
+"""
+
+Rows = Iterator[tuple[str, Row]]
+
+
+class Benchmark:
+    """The sections. Each yields its table a row at a time."""
+
+    def __init__(self, frameworks: list[str], workloads: list[str] | None, rounds: int, folder: Path) -> None:
+        self.frameworks, self.workloads, self.rounds, self.folder = frameworks, workloads, rounds, folder
+
+    def among(self, *names: str) -> list[str]:
+        return [name for name in names if name in self.frameworks]
+
+    def chosen(self, table: dict) -> dict:
+        """The rows that --workloads names. "GELU" names both "GELU, small" and "GELU, large"."""
+        if not self.workloads:
+            return table
+        return {name: row for name, row in table.items() if {name, *name.split(", ")} & set(self.workloads)}
+
+    def time_cases(self, cases: dict[str, Case], frameworks: list[str], budget: float) -> Rows:
+        if cases and frameworks:
+            with workers(frameworks) as remotes:
+                for name, case in cases.items():
+                    yield name, time_case(case, remotes, self.rounds, budget)
+
+    def time_epochs(self, workloads: dict) -> Rows:
+        # Fresh processes for each workload, so that none inherits a heap that an earlier one has grown.
+        trainers = [name for name in self.frameworks if name != ONNX]
+        for name, workload in self.chosen(workloads).items():
+            yield from self.time_cases({name: Case(workload)}, trainers, budget=0.2)
+
+    def epoch(self) -> Rows:
+        return self.time_epochs(MAIN)
+
+    def held_out(self) -> Rows:
+        return self.time_epochs(HELD_OUT)
+
+    def late(self) -> Rows:
+        early = Case(MAIN["relu-adam"])
+        late = replace(early, warm_ups=LATE_EPOCH)
+        cases = {"relu-adam, early": early, f"relu-adam, after {LATE_EPOCH} epochs": late}
+        return self.time_cases(self.chosen(cases), self.among(*MINIDL), budget=0.2)
+
+    def process(self) -> Rows:
+        def measure(recipe: str, framework: str) -> dict[str, float]:
+            return time_process(PROCESS, "train", framework, recipe, self.folder / "mnist")
+
+        if recipes := self.chosen(RECIPES):
+            write_mnist(self.folder / "mnist")
+        for recipe in recipes:
+            row = {name: Entry() for name in self.among(*MINIDL, TORCH)}
+            yield recipe, alternate(row, self.rounds, partial(measure, recipe))
+
+    def predict(self) -> Rows:
+        workload = replace(MAIN["relu-adam"], rows=10_000)
+        cases = {"1 row": Case(workload, "predict", 1), "10,000 rows": Case(workload, "predict", 10_000)}
+        return self.time_cases(cases, self.among(*MINIDL, TORCH, "jax", ONNX), budget=0.2)
+
+    def startup(self) -> Rows:
+        def first_use(framework: str) -> dict[str, float]:
+            return time_process(PROCESS, "first_use", framework, NUMBA_CACHE_DIR=str(self.folder / "kernels"))
+
+        imports = {"minidl": Entry(), "numpy": Entry()}
+        yield (
+            "import",
+            alternate(imports, 3 * self.rounds, lambda name: time_process("-c", IMPORT.format(name))),
+        )
+        yield "empty cache", alternate({name: Entry() for name in self.among(FAST)}, 1, first_use)
+        yield "cached", alternate({name: Entry() for name in self.among(FAST, NUMPY)}, self.rounds, first_use)
+
+    def layers(self) -> Rows:
+        cases = {f"{name}, {size}": Case(LAYERS[size][name]) for name in LAYERS["small"] for size in LAYERS}
+        return self.time_cases(self.chosen(cases), self.among(*MINIDL, TORCH), budget=0.05)
+
+    def methods(self) -> Rows:
+        cases = {}
+        for size, workload in METHODS.items():
+            cases[f"evaluate, {size}"] = Case(workload, "evaluate")
+            for method in ("train_step", "save", "load"):
+                cases[f"{method}, {size}"] = Case(workload, method, workload.batch, self.folder)
+            cases[f"load_mnist, {size}"] = Case(workload, "read_mnist", path=self.folder / size)
+            write_mnist(self.folder / size, workload.rows if size == "small" else None)
+        cases = dict(sorted(cases.items(), key=lambda item: item[1].method))
+        return self.time_cases(self.chosen(cases), self.among(*MINIDL, TORCH), budget=0.05)
+
+
+# The early sections compile any kernels that are not yet cached, so the whole-process runs find them ready.
+SECTIONS = ["epoch", "held-out", "late", "predict", "layers", "methods", "process", "startup"]
+
+
+def main() -> None:
+    installed = [name for name, framework in FRAMEWORKS.items() if framework.installed]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS, help="sections to run")
+    parser.add_argument("--workloads", nargs="+", metavar="ROW", help="such as lenet, GELU, save or dense")
+    parser.add_argument("--frameworks", nargs="+", choices=installed, default=installed)
+    parser.add_argument("--rounds", type=int, default=3, help="turns for each contestant (default: 3)")
+    parser.add_argument("--write", action="store_true", help="write the files after a partial run too")
+    parser.add_argument("--output", type=Path, default=HERE.parent / "docs" / "benchmarks", metavar="FOLDER")
+    options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error(f"--rounds must be at least 1, got {options.rounds}")
+
+    results: report.Results = {}
+    started = time.monotonic()
+    with TemporaryDirectory() as folder:
+        benchmark = Benchmark(options.frameworks, options.workloads, options.rounds, Path(folder))
+        for section in options.only:
+            for name, row in getattr(benchmark, section.replace("-", "_"))():
+                results.setdefault(section, {})[name] = row
+                print(f"[{time.monotonic() - started:3.0f} s] {section}: {name}", file=sys.stderr)
+    if not results:
+        parser.error("no row of these sections matches --workloads and --frameworks")
+
+    tables = report.markdown(results, options.rounds)
+    print(tables)
+    is_full = options.only == SECTIONS and options.frameworks == installed and not options.workloads
+    if options.write or is_full:
+        options.output.mkdir(parents=True, exist_ok=True)
+        (options.output / "results.md").write_text(tables, encoding="utf-8")
+        if epochs := results.get("epoch", {}) | results.get("held-out", {}):
+            import chart  # matplotlib is needed for this alone
+
+            chart.draw(epochs).savefig(options.output / "epoch.svg", metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,135 @@
+"""Runs contestants in separate processes, one at a time and in alternation."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from multiprocessing import active_children, get_context
+from statistics import median
+
+from frameworks import MINIDL, TORCH, Unsupported
+from worker import Case, request
+
+ALWAYS_TIMED = (*MINIDL, TORCH)  # every ratio rests on these, so they are never cut short
+HOPELESS = 2.0  # any other peer is not timed again once it is this far behind the best peer
+PATIENCE = 15.0  # and is given up if its first epoch, with compilation, takes more seconds than this
+SETTLE = 0.1  # seconds for the last contestant's threads to stop spinning
+
+
+@dataclass
+class Entry:
+    """One cell of a table: each round's figures, or a note that says why there are none."""
+
+    rounds: list[dict[str, float]] = field(default_factory=list)
+    note: str | None = None
+
+    def value(self, figure: str = "seconds") -> float:
+        """The median over rounds, or NaN."""
+        return float("nan") if self.note or not self.rounds else median(each[figure] for each in self.rounds)
+
+
+Row = dict[str, Entry]
+
+
+@contextmanager
+def noting_failure(name: str, entry: Entry) -> Iterator[None]:
+    try:
+        yield
+    except Unsupported:
+        entry.note = "n/a"
+    except TimeoutError:
+        entry.note = "too slow"
+    except Exception as error:
+        entry.note = "failed"
+        print(f"{name} failed: {error!r}", error.__cause__ or "", file=sys.stderr)
+
+
+class Remote:
+    """A worker in a process of its own."""
+
+    def __init__(self, framework: str, stack: ExitStack) -> None:
+        self.pool = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
+        self.pid, self.started = self.pool.submit(os.getpid), self.send("start", framework)
+
+    def send(self, method: str, *arguments: object) -> Future:
+        return self.pool.submit(request, method, *arguments)
+
+    def ask(self, method: str, *arguments: object, timeout: float | None = None) -> float:
+        self.started.result()
+        try:
+            return self.send(method, *arguments).result(timeout)
+        except TimeoutError:
+            os.kill(self.pid.result(), signal.SIGTERM)
+            raise
+
+
+def stop_workers() -> None:
+    """An orderly exit would take some frameworks a second or more, and Ctrl-C should not wait for it."""
+    for child in active_children():
+        child.terminate()
+
+
+@contextmanager
+def workers(frameworks: list[str]) -> Iterator[dict[str, Remote]]:
+    with ExitStack() as stack:
+        remotes = {name: Remote(name, stack) for name in frameworks}
+        stack.callback(stop_workers)
+        for remote in remotes.values():
+            remote.started.exception()  # waits, so that nobody is timed beside an import
+        yield remotes
+
+
+def alternate(row: Row, rounds: int, measure: Callable[[str], dict[str, float]]) -> Row:
+    """Give each contestant a turn in each round, in the reverse order every other round."""
+    for index in range(rounds):
+        for name in list(row)[:: -1 if index % 2 else 1]:
+            if not row[name].note and not is_hopeless(name, row):
+                time.sleep(SETTLE)
+                with noting_failure(name, row[name]):
+                    row[name].rounds.append(measure(name))
+    return row
+
+
+def best_peer(row: Row) -> float:
+    times = [
+        entry.value() for name, entry in row.items() if name not in MINIDL and entry.rounds and not entry.note
+    ]
+    return min(times, default=float("nan"))
+
+
+def is_hopeless(name: str, row: Row) -> bool:
+    return name not in ALWAYS_TIMED and row[name].value() > max(HOPELESS * best_peer(row), 0.1)
+
+
+def time_case(case: Case, remotes: dict[str, Remote], rounds: int, budget: float) -> Row:
+    """Time a warm call. Each turn repeats it for `budget` seconds."""
+    row = {name: Entry() for name in remotes}
+    for name, remote in remotes.items():
+        with noting_failure(name, row[name]):
+            remote.ask("prepare", case, timeout=None if name in ALWAYS_TIMED else PATIENCE)
+
+    def measure(name: str) -> dict[str, float]:
+        seconds = remotes[name].ask("measure", budget)
+        if case.method == "epoch":
+            remotes[name].ask("check_learning")
+        return {"seconds": seconds}
+
+    return alternate(row, rounds, measure)
+
+
+def time_process(*arguments: object, **environment: str) -> dict[str, float]:
+    """Start Python afresh, and return its last line of JSON with the seconds until it was `finished`."""
+    started = time.time()
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], env=os.environ | environment, capture_output=True, text=True
+    )
+    if done.returncode:
+        raise RuntimeError(f"exit code {done.returncode}") from ChildProcessError(done.stderr)
+    result = json.loads(done.stdout.splitlines()[-1])
+    return {"seconds": result["finished"] - started} | result
