@@ -90,7 +90,7 @@ LATE_EPOCH = 15  # long enough for the moments of unused weights to decay into s
 
 RECIPES = {
     "dense": Recipe(
-        replace(MAIN["relu-adam"], rows=60_000, optimizer="AdamW", lr=5e-3), epochs=3, accuracy=0.983
+        replace(MAIN["relu-adam"], rows=60_000, optimizer="AdamW", lr=1e-2), epochs=3, accuracy=0.983
     ),
     "convolutional": Recipe(
         replace(
@@ -98,7 +98,7 @@ RECIPES = {
             layers=(*conv_pool(16, 32, size=5), *dense(128, 10), SOFTMAX),
             rows=60_000,
             optimizer="AdamW",
-            lr=1e-2,
+            lr=2e-2,
         ),
         epochs=1,
         accuracy=0.99,
@@ -111,13 +111,13 @@ def layer_workloads(width: int, image: tuple[int, int, int], batch: int) -> dict
 
     def regression(*layers: Layer, data: str = "random") -> Workload:
         return Workload(
-            (*layers, ("Dense", 1)), data, (8,), 40 * batch, batch, 0.95, "MeanSquaredError", lr=lr
+            (*layers, ("Dense", 1)), data, (8,), 40 * batch, batch, 0.5, "MeanSquaredError", lr=lr
         )
 
     def digits(*layers: Layer) -> Workload:
         return Workload((*layers, ("Dense", 10), SOFTMAX), "mnist", IMAGE, 40 * batch, batch, goal=1.6)
 
-    lr = 0.3 / width
+    lr = 1 / width
     to_image = ("Dense", image[0] * image[1] * image[2]), ("Reshape", image)
     on_rows = [RELU, SIGMOID, TANH, ("LeakyReLU",), ("GELU",)]
     on_rows += [("Dropout", 0.2), ("BatchNorm",), ("LayerNorm",), ("Residual", (RELU,))]
