@@ -3,6 +3,7 @@
 from minidl.data.datasets import load_fashion_mnist, load_mnist, load_mnist_sample, one_hot
 from minidl.data.download import DownloadError
 from minidl.data.idx import read_idx, write_idx
+from minidl.data.pictures import read_digit
 
 __all__ = [
     "DownloadError",
@@ -10,6 +11,7 @@ __all__ = [
     "load_mnist",
     "load_mnist_sample",
     "one_hot",
+    "read_digit",
     "read_idx",
     "write_idx",
 ]

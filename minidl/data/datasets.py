@@ -167,7 +167,7 @@ def _read_split(images: StoredArray, labels: StoredArray, dtype: DTypeLike) -> S
         raise _wrong_content(labels, "integer labels of shape (n,)")
     if images.shape[0] != labels.shape[0]:
         raise ValueError(
-            f"{images.name} has {images.shape[0]:,} images, but {labels.name} has {labels.shape[0]:,} labels. "
+            f"{images.name} has {images.shape[0]} images, but {labels.name} has {labels.shape[0]} labels. "
             "Are training and test files mixed up?"
         )
     y = labels.read().astype(np.int64)
