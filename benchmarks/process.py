@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import sys
 import time
 from dataclasses import replace
@@ -35,11 +36,20 @@ def first_use(framework: str) -> dict[str, float]:
     return {}
 
 
+def example(framework: str, script: str, *flags: str) -> dict[str, float]:
+    """Run one of the examples as a user would."""
+    FRAMEWORKS[framework].load()
+    path = Path(__file__).resolve().parents[1] / "examples" / script
+    sys.argv, sys.path[0] = [str(path), *flags], str(path.parent)
+    runpy.run_path(str(path), run_name="__main__")
+    return {}
+
+
 def peak_megabytes() -> float:
     # VmHWM starts afresh with the program, whereas ru_maxrss starts from the parent's peak.
     return int(re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
 
 
 if __name__ == "__main__":
-    result = {"train": train, "first_use": first_use}[sys.argv[1]](*sys.argv[2:])
+    result = {"train": train, "first_use": first_use, "example": example}[sys.argv[1]](*sys.argv[2:])
     print(json.dumps({**result, "finished": time.time(), "megabytes": peak_megabytes()}))

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from frameworks import FAST, FRAMEWORKS, NUMPY, TORCH
 from held_out import HELD_OUT
-from targets import Results, geometric_mean, speedup, targets
+from targets import UNMEASURED, Results, geometric_mean, speedup, targets
 from threadpoolctl import threadpool_info
 from timing import Entry, Row
-from workloads import MAIN, RECIPES, Workload
+from workloads import EXAMPLES, MAIN, RECIPES, Workload
 
 TITLES = {
     "epoch": "Warm epoch",
@@ -22,6 +22,8 @@ TITLES = {
     "layers": "Layers: 40 steps of a model that is little else",
     "methods": "Other methods",
     "process": "Whole process, from starting Python to the test score",
+    "examples": "The examples, as whole processes",
+    "scale": "Memory-mapped rows",
     "startup": "Start-up",
 }
 # The columns of ratios in a section: whose speed, over whose. None is the fastest peer in the row.
@@ -98,6 +100,15 @@ def process_table(rows: dict[str, Row]) -> str:
     return table(["recipe", "framework", "epochs", "time", "peak memory", "accuracy"], lines, text_columns=2)
 
 
+def examples_table(rows: dict[str, Row]) -> str:
+    lines = (
+        [f"`{EXAMPLES[title]}`", label(name), cell(entry), entry.note or f"{entry.value('megabytes'):.0f} MB"]
+        for title, row in rows.items()
+        for name, entry in row.items()
+    )
+    return table(["command", "back end", "time", "peak memory"], lines, text_columns=2)
+
+
 def startup_table(rows: dict[str, Row]) -> str:
     lines = [[f"`import {name}`", cell(entry)] for name, entry in rows["import"].items()]
     for cache, words in (("empty cache", ", compiling its kernels"), ("cached", "")):
@@ -152,12 +163,14 @@ def machine_table(rounds: int) -> str:
     return table(["", "measured with"], rows, text_columns=2)
 
 
-def markdown(results: Results, rounds: int) -> str:
+def markdown(results: Results, rounds: int, all_targets: bool) -> str:
     blocks = []
-    if rows := list(targets(results)):
+    if rows := [row for row in targets(results) if all_targets or row[-1] != UNMEASURED]:
         blocks += ["### Targets", table(["measure", "target", "measured", "result"], rows, text_columns=2)]
     for section, rows in results.items():
-        draw = {"process": process_table, "startup": startup_table}.get(section, time_table)
+        draw = {"process": process_table, "examples": examples_table, "startup": startup_table}.get(
+            section, time_table
+        )
         blocks += [f"### {TITLES[section]}", draw(rows)]
         blocks.append(ratio_table(rows, RATIOS.get(section, []), with_mean=section != "predict"))
 

@@ -1,11 +1,13 @@
 """Time minidl beside every installed peer. A full run also writes docs/benchmarks/."""
 
 import argparse
+import compileall
 import sys
 import time
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from importlib.resources import files
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -15,7 +17,7 @@ from frameworks import FAST, FRAMEWORKS, MINIDL, NUMPY, ONNX, TORCH
 from held_out import HELD_OUT
 from timing import Entry, Row, alternate, time_case, time_process, workers
 from worker import Case
-from workloads import LATE_EPOCH, LAYERS, MAIN, METHODS, RECIPES
+from workloads import EXAMPLES, LATE_EPOCH, LAYERS, MAIN, MAPPED, MAPPED_ROWS, METHODS, RECIPES
 
 HERE = Path(__file__).resolve().parent
 PROCESS = HERE / "process.py"
@@ -78,6 +80,22 @@ class Benchmark:
             row = {name: Entry() for name in self.among(*MINIDL, TORCH)}
             yield recipe, alternate(row, self.rounds, partial(measure, recipe))
 
+    def examples(self) -> Rows:
+        def measure(command: str, framework: str) -> dict[str, float]:
+            return time_process(PROCESS, "example", framework, *command.split())
+
+        for name, command in self.chosen(EXAMPLES).items():
+            row = {framework: Entry() for framework in self.among(*MINIDL)}
+            yield name, alternate(row, 1, partial(measure, command))
+
+    def scale(self) -> Rows:
+        cases = {
+            f"{name}, {rows:,} rows": Case(replace(MAPPED, rows=rows), method, mapped_in=self.folder)
+            for name, method in (("fit", "epoch"), ("evaluate", "evaluate"), ("predict", "predict"))
+            for rows in MAPPED_ROWS
+        }
+        return self.time_cases(self.chosen(cases), self.among(*MINIDL), budget=0.05)
+
     def predict(self) -> Rows:
         workload = replace(MAIN["relu-adam"], rows=10_000)
         cases = {"1 row": Case(workload, "predict", 1), "10,000 rows": Case(workload, "predict", 10_000)}
@@ -112,7 +130,18 @@ class Benchmark:
 
 
 # The early sections compile any kernels that are not yet cached, so the whole-process runs find them ready.
-SECTIONS = ["epoch", "held-out", "late", "predict", "layers", "methods", "process", "startup"]
+SECTIONS = [
+    "epoch",
+    "held-out",
+    "late",
+    "predict",
+    "layers",
+    "methods",
+    "scale",
+    "process",
+    "examples",
+    "startup",
+]
 
 
 def main() -> None:
@@ -128,6 +157,8 @@ def main() -> None:
     if options.rounds < 1:
         parser.error(f"--rounds must be at least 1, got {options.rounds}")
 
+    # pip compiled the peers to bytecode when it installed them; a checkout of minidl may have none.
+    compileall.compile_dir(str(files("minidl")), quiet=1)
     results: report.Results = {}
     started = time.monotonic()
     with TemporaryDirectory() as folder:
@@ -139,9 +170,9 @@ def main() -> None:
     if not results:
         parser.error("no row of these sections matches --workloads and --frameworks")
 
-    tables = report.markdown(results, options.rounds)
-    print(tables)
     is_full = options.only == SECTIONS and options.frameworks == installed and not options.workloads
+    tables = report.markdown(results, options.rounds, all_targets=is_full)
+    print(tables)
     if options.write or is_full:
         options.output.mkdir(parents=True, exist_ok=True)
         (options.output / "results.md").write_text(tables, encoding="utf-8")

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator
 from frameworks import FAST, FRAMEWORKS, MINIDL, NUMPY, ONNX, TORCH
 from held_out import HELD_OUT
 from timing import Entry, Row, best_peer
-from workloads import MAIN, RECIPES
+from workloads import MAIN, MAPPED_ROWS, RECIPES
 
 Results = dict[str, dict[str, Row]]
 Target = tuple[str, float, str, float, str]  # measure, measured value, "≥" or "≤", bound, format
 
 LEVEL = 0.9  # timings drift, so a speed within a tenth of another is level with it
 TIMES, SECONDS, MEGABYTES, PERCENT = "{:.2f}×", "{:.2f} s", "{:.0f} MB", "{:.2%}"
+UNMEASURED = "not measured"
 CONVOLUTIONAL = ("lenet", "cnn32")
 DENSE = [name for name in MAIN if name not in CONVOLUTIONAL]
 
@@ -62,7 +63,8 @@ def epoch_targets(rows: dict[str, Row]) -> Iterator[Target]:
 
 
 def process_targets(rows: dict[str, Row]) -> Iterator[Target]:
-    for recipe, row in rows.items():
+    for recipe in RECIPES:
+        row = rows.get(recipe, {})
         for name in MINIDL:
             words = f"whole process, {recipe}, {FRAMEWORKS[name].label}"
             yield f"{words}: accuracy", figure(row, name, "accuracy"), "≥", RECIPES[recipe].accuracy, PERCENT
@@ -91,19 +93,42 @@ def startup_targets(rows: dict[str, Row]) -> Iterator[Target]:
     )
 
 
+def source_network_targets(epochs: dict[str, Row], examples: dict[str, Row]) -> Iterator[Target]:
+    """The times are 30 and 2.5 times under the original programs' 126 s and 3 s."""
+    first, second = (examples.get(name, {}) for name in ("network 1", "network 2"))
+    step = figure(epochs.get("fullbatch", {}), NUMPY)
+    yield "network 1 as published, minidl NumPy: whole process", figure(first, NUMPY), "≤", 4.2, SECONDS
+    yield "a full-batch step of 784-784-10, minidl NumPy", step, "≤", 1.2, SECONDS
+    peak = figure(second, NUMPY, "megabytes")
+    yield "network 2 as published, minidl NumPy: peak memory", peak, "≤", 700, MEGABYTES
+
+
+def scale_targets(rows: dict[str, Row]) -> Iterator[Target]:
+    """Ten times the rows should take about ten times as long."""
+    for method in ("fit", "evaluate", "predict"):
+        few, many = (figure(rows.get(f"{method}, {count:,} rows", {}), NUMPY) for count in MAPPED_ROWS)
+        yield (
+            f"time of `{method}` on ten times the memory-mapped rows, minidl NumPy",
+            many / few,
+            "≤",
+            12,
+            TIMES,
+        )
+
+
 def targets(results: Results) -> Iterator[list[str]]:
-    """A table row for each target whose figures were all measured."""
+    """A table row for each target."""
     for words, value, sign, bound, style in (
         *epoch_targets(results.get("epoch", {}) | results.get("held-out", {})),
         *process_targets(results.get("process", {})),
         *predict_targets(results.get("predict", {})),
         *startup_targets(results.get("startup", {})),
+        *source_network_targets(results.get("epoch", {}), results.get("examples", {})),
+        *scale_targets(results.get("scale", {})),
     ):
-        if not math.isnan(value):
+        aim = f"{sign} {style.format(bound)}"
+        if math.isnan(value):
+            yield [words, aim, "", UNMEASURED]
+        else:
             met = value >= bound if sign == "≥" else value <= bound
-            yield [
-                words,
-                f"{sign} {style.format(bound)}",
-                style.format(value),
-                "met" if met else "**missed**",
-            ]
+            yield [words, aim, style.format(value), "met" if met else "**missed**"]

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
+import numpy as np
 from arrays import loss_of, training_data
 from frameworks import FRAMEWORKS
 from workloads import Workload
@@ -22,6 +23,7 @@ class Case:
     method: str = "epoch"
     rows: int | None = None  # how many rows to pass, for a method that takes them
     path: Path | None = None  # for a method that reads or writes
+    mapped_in: Path | None = None  # a folder, to have the rows memory-mapped from a file there
     warm_ups: int = 1
 
 
@@ -34,6 +36,10 @@ class Worker:
     def prepare(self, case: Case) -> None:
         self.case = case
         self.x, self.y = training_data(case.workload)
+        if case.mapped_in:
+            path = case.mapped_in / f"{self.framework}-{case.method}-{len(self.x)}.npy"
+            np.save(path, self.x)
+            self.x = np.load(path, mmap_mode="r")
         self.trainer = self.make_trainer(case.workload, self.x, self.y)
         self.call = self.bind(case)
         for _ in range(case.warm_ups):

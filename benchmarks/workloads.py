@@ -143,3 +143,10 @@ METHODS = {
     "small": replace(MAIN["relu-adam"], layers=(*dense(30, 10), SOFTMAX), rows=1_000, batch=32),
     "large": replace(MAIN["relu-adam"], layers=(*dense(1024, 512, 10), SOFTMAX), rows=10_000, batch=512),
 }
+
+MAPPED, MAPPED_ROWS = replace(MAIN["table"], batch=256), (60_000, 600_000)
+
+EXAMPLES = {
+    "network 1": "mnist_mlp.py --recipe published",
+    "network 2": "mnist_softmax.py --recipe published --epochs 3",
+}
