@@ -1,0 +1,69 @@
+"""How a layer's parameters start out.
+
+An initializer is one of these functions, its name, or any `f(shape, rng)` that returns an array.
+*Fan in* and *fan out* are the numbers of inputs and outputs that one weight array connects.
+
+Examples:
+    >>> from minidl import Dense
+    >>> layer = Dense(30, weight_init="he_normal", bias_init=lambda shape, rng: rng.uniform(size=shape))
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from numpy.random import Generator
+
+from minidl.settings import Shape
+
+Initializer = str | Callable[[Shape, Generator], np.ndarray]
+
+
+def zeros(shape: Shape, rng: Generator) -> np.ndarray:
+    """All 0."""
+    return np.zeros(shape)
+
+
+def ones(shape: Shape, rng: Generator) -> np.ndarray:
+    """All 1."""
+    return np.ones(shape)
+
+
+def normal(shape: Shape, rng: Generator) -> np.ndarray:
+    """Normal with mean 0 and variance 1."""
+    return rng.standard_normal(shape)
+
+
+def glorot_uniform(shape: Shape, rng: Generator) -> np.ndarray:
+    r"""Uniform within $\pm\sqrt{6 / (\text{fan in} + \text{fan out})}$. The default for weights."""
+    fan_in, fan_out = math.prod(shape[:-1]), math.prod(shape[:-2]) * shape[-1]
+    limit = math.sqrt(6 / (fan_in + fan_out))
+    return rng.uniform(-limit, limit, shape)
+
+
+def he_normal(shape: Shape, rng: Generator) -> np.ndarray:
+    r"""Normal with variance $2 / \text{fan in}$, which suits deep ReLU networks."""
+    return rng.normal(0, math.sqrt(2 / math.prod(shape[:-1])), shape)
+
+
+def lecun_normal(shape: Shape, rng: Generator) -> np.ndarray:
+    r"""Normal with variance $1 / \text{fan in}$."""
+    return rng.normal(0, math.sqrt(1 / math.prod(shape[:-1])), shape)
+
+
+_BY_NAME = {f.__name__: f for f in (zeros, ones, normal, glorot_uniform, he_normal, lecun_normal)}
+
+
+def checked(init: Initializer) -> Initializer:
+    """`init`, provided that it is an initializer."""
+    if not (callable(init) or (isinstance(init, str) and init in _BY_NAME)):
+        raise ValueError(f"An initializer is f(shape, rng) or one of {', '.join(_BY_NAME)}, not {init!r}.")
+    return init
+
+
+def draw(init: Initializer, shape: Shape, rng: Generator) -> np.ndarray:
+    """A new array of this shape from `init`."""
+    values = np.asarray((_BY_NAME[init] if isinstance(init, str) else init)(shape, rng))
+    if values.shape != shape:
+        raise ValueError(f"The initializer was asked for shape {shape} but returned {values.shape}.")
+    return values

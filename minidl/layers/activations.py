@@ -1,0 +1,151 @@
+"""Activation functions. Each keeps the shape of its input."""
+
+import math
+
+import numpy as np
+
+from minidl.layers.base import Context, Layer
+from minidl.settings import Shape, real
+
+
+class ShapeKeeping(Layer):
+    """A layer whose output has the shape of its input, row by row."""
+
+    rowwise = True
+
+    def output_shape(self, input_shape: Shape) -> Shape:
+        return input_shape if self.built_in else super().output_shape(input_shape)
+
+
+def sigmoid(x: np.ndarray) -> np.ndarray:
+    """The logistic function."""
+    with np.errstate(over="ignore"):  # 1 / (1 + inf) is the right answer, 0
+        return 1 / (1 + np.exp(-x))
+
+
+class Sigmoid(ShapeKeeping):
+    """$y = 1 / (1 + e^{-x})$ for each element, with derivative $y(1 - y)$.
+
+    Examples:
+        >>> from minidl import Sequential, Sigmoid
+        >>> Sequential([Sigmoid()]).predict([[-1000, 0, 1000]]).tolist()
+        [[0.0, 0.5, 1.0]]
+    """
+
+    # --8<-- [start:sigmoid]
+    def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
+        ctx.y = sigmoid(x)
+        return ctx.y
+
+    def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
+        return grad * ctx.y * (1 - ctx.y)
+
+    # --8<-- [end:sigmoid]
+
+
+class Softmax(ShapeKeeping):
+    r"""$y_i = e^{x_i} / \sum_j e^{x_j}$ along the last axis: scores in, probabilities out.
+
+    Examples:
+        >>> from minidl import Sequential, Softmax
+        >>> Sequential([Softmax()]).predict([[1000, 0], [3, 3]]).tolist()
+        [[1.0, 0.0], [0.5, 0.5]]
+    """
+
+    # --8<-- [start:softmax]
+    def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
+        powers = np.exp(x - x.max(axis=-1, keepdims=True))  # the same ratios, and none can overflow
+        ctx.y = powers / powers.sum(axis=-1, keepdims=True)
+        return ctx.y
+
+    def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
+        return ctx.y * (grad - (grad * ctx.y).sum(axis=-1, keepdims=True))
+
+    # --8<-- [end:softmax]
+
+    def output_shape(self, input_shape: Shape) -> Shape:
+        if not input_shape or input_shape[-1] == 1:
+            raise ValueError(
+                "Softmax of a single value is always 1. For two classes use Dense(2), Softmax() and "
+                "CrossEntropy(), or Dense(1), Sigmoid() and BinaryCrossEntropy(). "
+                "For one sample pass x[None]."
+            )
+        return super().output_shape(input_shape)
+
+
+class Tanh(ShapeKeeping):
+    r"""$y = \tanh x$ for each element, with derivative $1 - y^2$.
+
+    Examples:
+        >>> from minidl import Sequential, Tanh
+        >>> Sequential([Tanh()]).predict([[-50, 0, 50]]).tolist()
+        [[-1.0, 0.0, 1.0]]
+    """
+
+    def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
+        ctx.y = np.tanh(x)
+        return ctx.y
+
+    def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
+        return grad * (1 - ctx.y * ctx.y)
+
+
+class ReLU(ShapeKeeping):
+    r"""$y = \max(x, 0)$ for each element.
+
+    Examples:
+        >>> from minidl import ReLU, Sequential
+        >>> Sequential([ReLU()]).predict([[-2, 3]]).tolist()
+        [[0.0, 3.0]]
+    """
+
+    def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
+        ctx.y = np.maximum(x, 0)
+        return ctx.y
+
+    def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
+        return grad * (ctx.y > 0)
+
+
+class LeakyReLU(ShapeKeeping):
+    r"""$y = x$ where $x > 0$, and $\text{slope} \cdot x$ elsewhere.
+
+    Examples:
+        >>> from minidl import LeakyReLU, Sequential
+        >>> Sequential([LeakyReLU(0.25)]).predict([[-2, 3]]).tolist()
+        [[-0.5, 3.0]]
+    """
+
+    def __init__(self, slope: float = 0.01) -> None:
+        self.slope = real("slope", slope, below=1)
+
+    def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
+        ctx.slopes = np.maximum(np.sign(x), self.slope)
+        return x * ctx.slopes
+
+    def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
+        return grad * ctx.slopes
+
+
+class GELU(ShapeKeeping):
+    r"""$y = \frac{x}{2} (1 + \tanh(\sqrt{2 / \pi} \, (x + 0.044715 x^3)))$ for each element.
+
+    This is the tanh form, which PyTorch calls `approximate="tanh"`.
+
+    Examples:
+        >>> from minidl import GELU, Sequential
+        >>> Sequential([GELU()]).predict([[0, 20]]).tolist()
+        [[0.0, 20.0]]
+    """
+
+    LINEAR = math.sqrt(2 / math.pi)
+    CUBIC = 0.044715 * LINEAR
+
+    def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
+        ctx.x = near = np.minimum(np.maximum(x, -20), 20)  # the gate is 0 or 1 beyond, and x**3 may overflow
+        ctx.gate = 0.5 + 0.5 * np.tanh(near * (self.LINEAR + self.CUBIC * near * near))
+        return x * ctx.gate
+
+    def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
+        x, gate = ctx.x, ctx.gate
+        return grad * gate * (1 + x * (1 - gate) * (2 * self.LINEAR + 6 * self.CUBIC * x * x))

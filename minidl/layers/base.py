@@ -1,0 +1,273 @@
+"""The layer protocol: `Layer`, the `Parameter` that it learns, and the `Context` of one call."""
+
+import copy
+import math
+from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+
+import numpy as np
+from numpy.random import Generator
+from numpy.typing import ArrayLike, DTypeLike
+
+from minidl import initializers
+from minidl.settings import Configurable, Shape, real
+
+T = TypeVar("T")
+
+#: While a file is loading, is told the size of each parameter and output before it exists, and may refuse.
+size_guard: ContextVar[Callable[[str, int], None] | None] = ContextVar("size_guard", default=None)
+
+
+class Parameter:
+    """An array that a layer keeps, and the gradient of the loss with respect to it.
+
+    Args:
+        value: The starting value. The model converts it to its own dtype.
+        trainable: False for running statistics, which are saved but which no optimizer touches.
+
+    Examples:
+        >>> from minidl import Parameter
+        >>> Parameter([1.0, 2.0]).grad
+        array([0., 0.])
+    """
+
+    #: The product of the `lr_scale` of its layer and containers, as of the last `parameters()` call.
+    lr_scale = 1.0
+
+    def __init__(self, value: ArrayLike, *, trainable: bool = True) -> None:
+        self.value: np.ndarray = np.array(value, np.result_type(np.asarray(value), np.float32), order="C")
+        self.grad: np.ndarray = np.zeros(self.value.shape, self.value.dtype)
+        self.trainable = trainable
+
+    @classmethod
+    def drawn(
+        cls, init: initializers.Initializer, shape: Shape, rng: Generator, *, trainable: bool = True
+    ) -> "Parameter":
+        """A parameter of this shape, filled by an [initializer][minidl.initializers]."""
+        if guard := size_guard.get():
+            guard("parameter", math.prod(shape))
+            return cls(np.zeros(shape, np.float32), trainable=trainable)  # the file has its values
+        return cls(initializers.draw(init, shape, rng), trainable=trainable)
+
+    def stand_in(self, value: Any, grad: Any) -> "Parameter":
+        """A parameter like this one that uses other arrays."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), value=value, grad=grad)
+        return other
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # joblib hands large arrays to its workers as read-only memory maps.
+        vars(self).update(state, value=np.array(state["value"]), grad=np.array(state["grad"]))
+
+    def __repr__(self) -> str:
+        return f"Parameter(shape={self.value.shape}, dtype={self.value.dtype})"
+
+
+class Context:
+    """What belongs to one call of a layer. `forward` may store anything on it for `backward` to read.
+
+    Attributes:
+        training: Whether this is a training step, in which dropout drops and statistics are updated.
+        rng: The random generator.
+        frozen: Whether the layer, or a container around it, has `lr_scale=0`.
+        needs_input_grad: If False, nothing reads what `backward` returns, so it may skip that work.
+
+    Examples:
+        >>> import numpy as np
+        >>> from minidl import Context, ReLU
+        >>> layer, ctx = ReLU(), Context()
+        >>> layer.forward(np.array([[-1.0, 2.0]]), ctx)
+        array([[0., 2.]])
+        >>> layer.backward(np.array([[5.0, 5.0]]), ctx)
+        array([[0., 5.]])
+    """
+
+    frozen = False
+    needs_input_grad = True
+    #: False for the context that a user made, whose input has not been checked or converted yet.
+    is_nested = False
+
+    def __init__(
+        self,
+        training: bool = False,
+        rng: "Generator | int | None" = None,
+        uniform: Callable[[Shape], np.ndarray] | None = None,
+    ) -> None:
+        self.training = training
+        self._rng, self._uniform = (
+            [rng],
+            uniform,
+        )  # a list, so that children share the generator once it is made
+        self._children: dict[Hashable, Context] = {}
+
+    @property
+    def rng(self) -> "Generator":
+        self._rng[0] = generator = np.random.default_rng(self._rng[0])
+        return generator
+
+    def uniform(self, shape: Shape) -> np.ndarray:
+        """Draws of float32 from [0, 1), with the rows first.
+
+        A `rowwise` layer uses this rather than `rng`, so that a row gets the same numbers however the batch
+        is split.
+        """
+        return self._uniform(shape) if self._uniform else self.rng.random(shape, np.float32)
+
+    def child(self, position: Hashable, layer: "Layer") -> "Context":
+        """The context for the `layer` at one position in a container, the same in both passes."""
+        child = self._children.get(position)
+        if child is None:
+            child = self._children[position] = Context(self.training, None, self._uniform)
+            child._rng, child.is_nested = self._rng, True
+        child.frozen = self.frozen or layer.lr_scale == 0
+        return child
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+        def __setattr__(self, name: str, value: Any) -> None: ...
+
+
+class Layer(Configurable):
+    """A function and its derivative. Write `forward` and `backward`, and `build` if there are weights.
+
+    A layer changes neither its input nor the incoming gradient, and keeps nothing of a call on `self`.
+
+    Attributes:
+        lr_scale: Multiplies the updates of this layer and of all inside it. 0 freezes them.
+        rowwise: Set it to True if each output row depends on its own input row alone. A batch is split
+            into chunks or across threads only when every layer and the loss say so.
+
+    Examples:
+        >>> import numpy as np
+        >>> from minidl import Layer, check_gradients
+        >>> class Cube(Layer):
+        ...     def forward(self, x, ctx):
+        ...         ctx.x = x
+        ...         return x**3
+        ...     def backward(self, grad, ctx):
+        ...         return 3 * ctx.x**2 * grad
+        >>> check_gradients(Cube(), np.array([[0.5, -2.0]]))
+    """
+
+    lr_scale: float = 1.0
+    rowwise: bool = False
+    #: Whether the compiled back end may record one call and replay it, running no Python.
+    recordable: ClassVar[bool] = True
+    #: Whether rows are mixed in training unless the layer is frozen, although it is `rowwise` otherwise.
+    uses_batch_statistics: ClassVar[bool] = False
+    #: Whether the input holds whole numbers, which have no gradient.
+    takes_indices: bool = False
+    built = False
+    #: The dtype of the model that this layer is part of, once it is.
+    dtype: Any = None
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.recordable = cls.recordable and cls.built_in
+        if not cls.built_in and vars(cls).keys() & {"forward", "backward"} and "rowwise" not in vars(cls):
+            cls.rowwise = False  # the parent's promise says nothing about this code
+
+    def build(self, input_shape: Shape, rng: Generator) -> None:
+        """Make the `Parameter` attributes. Called once, with the shape of one row of the input."""
+
+    def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
+        """The output for a batch `x`."""
+        raise NotImplementedError(f"{type(self).__name__} needs a forward(self, x, ctx) method.")
+
+    def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
+        """Given the gradient of the output, add to each parameter's `.grad` and return the input's."""
+        raise NotImplementedError(f"{type(self).__name__} needs a backward(self, grad, ctx) method.")
+
+    def output_shape(self, input_shape: Shape) -> Shape:
+        """The shape of one output row. By default it is found by running `forward` on zeros."""
+        with np.errstate(all="ignore"):
+            zeros = np.zeros((2, *input_shape), self.dtype)
+            return np.shape(self.forward(zeros, Context(rng=0).child(0, self)))[1:]
+
+    def check_input(self, x: np.ndarray) -> None:
+        """Refuse values that this layer cannot take. A model asks its first layer, before training."""
+
+    def weights_were_set(self) -> None:
+        """Called after `set_weights`, for layers that must know that their statistics are now real."""
+
+    def prepare(self, input_shape: Shape, rng: Generator, dtype: DTypeLike | None = None) -> Shape:
+        """Build the layer unless it is built, and return its output shape. Containers call this."""
+        if not self.built:
+            self.build(input_shape, rng)
+            self.built = True
+        if dtype is not None:
+            self._adopt(np.dtype(dtype))
+        shape = self.output_shape(input_shape)
+        if guard := size_guard.get():
+            guard("output", math.prod(shape))
+        return shape
+
+    def _adopt(self, dtype: np.dtype) -> None:
+        for layer in self.walk():
+            own = [part for _, part in layer.parts() if isinstance(part, Parameter)]
+            if own and layer.dtype is not None and layer.dtype != dtype:
+                raise ValueError(
+                    f'{layer!r} has {layer.dtype} weights: give the model dtype="{layer.dtype}".'
+                )
+            layer.dtype = dtype
+            for part in own:
+                part.value, part.grad = (
+                    part.value.astype(dtype, copy=False),
+                    part.grad.astype(dtype, copy=False),
+                )
+
+    def parts(self) -> Iterator[tuple[str, "Parameter | Layer"]]:
+        """The parameters and layers among this layer's attributes, also inside lists and dicts, by name."""
+        for name, value in vars(self).items():
+            if name not in ("_arguments", "history") and not isinstance(value, (int, float, str)):
+                yield from _find_parts(name, value)
+
+    def walk(self) -> Iterator["Layer"]:
+        """This layer, then every layer inside it."""
+        yield self
+        for _, part in self.parts():
+            if isinstance(part, Layer):
+                yield from part.walk()
+
+    def named_parts(self, prefix: str = "") -> Iterator[tuple[str, "Parameter | Layer"]]:
+        """Every parameter and layer inside, at any depth, under paths such as `layers.0.weights`."""
+        for name, part in self.parts():
+            yield prefix + name, part
+            if isinstance(part, Layer):
+                yield from part.named_parts(f"{prefix}{name}.")
+
+    def state(self) -> list[Parameter]:
+        """Every parameter, running statistics included, once each and in layer order."""
+        return list(dict.fromkeys(part for _, part in self.named_parts() if isinstance(part, Parameter)))
+
+    def parameters(self) -> list[Parameter]:
+        """The trainable parameters, once each and in layer order, with their `lr_scale` up to date."""
+        scales: dict[Parameter, float] = {}
+        self._collect_scales(scales, 1.0)
+        for parameter, scale in scales.items():
+            parameter.lr_scale = scale
+        return list(scales)
+
+    def _collect_scales(self, scales: dict[Parameter, float], outer: float) -> None:
+        scale = outer * real("lr_scale", self.lr_scale)
+        for _, part in self.parts():
+            if isinstance(part, Layer):
+                part._collect_scales(scales, scale)
+            elif part.trainable:
+                scales[part] = min(scale, scales.get(part, scale))  # frozen anywhere is frozen
+
+
+def _find_parts(name: str, value: Any) -> Iterator[tuple[str, Parameter | Layer]]:
+    if isinstance(value, (Parameter, Layer)):
+        yield name, value
+    elif isinstance(value, (list, tuple, dict)):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if not isinstance(item, (int, float, str)):
+                yield from _find_parts(f"{name}.{key}", item)
+
+
+def substituted(original: T, replacements: dict[Any, Any]) -> T:
+    """A deep copy in which certain objects, wherever they appear, are swapped for others."""
+    return copy.deepcopy(original, {id(old): new for old, new in replacements.items()})

@@ -1,0 +1,97 @@
+"""Layers made of other layers."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.random import Generator
+from numpy.typing import DTypeLike
+
+from minidl.layers.base import Context, Layer
+from minidl.settings import Shape, instance, real
+
+
+class Chain(Layer):
+    """Layers applied one after another. Its `backward` is the chain rule."""
+
+    rowwise = True
+
+    def __init__(self, layers: Iterable[Layer], *, lr_scale: float = 1.0) -> None:
+        if isinstance(layers, Chain):
+            layers = [layers]
+        if not isinstance(layers, Iterable):
+            raise ValueError(f"Give the layers as a list: {type(self).__name__}([{layers!r}]).")
+        self.layers = tuple(instance(f"Layer {i}", layer, Layer) for i, layer in enumerate(layers))
+        self.lr_scale = real("lr_scale", lr_scale)
+
+    # --8<-- [start:chain]
+    def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
+        for position, layer in enumerate(self.layers):
+            x = layer.forward(x, ctx.child(position, layer))
+        return x
+
+    def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
+        for position in reversed(range(len(self.layers))):
+            layer = self.layers[position]
+            child = ctx.child(position, layer)
+            child.needs_input_grad = ctx.needs_input_grad or position > 0
+            grad = layer.backward(grad, child)
+        return grad
+
+    # --8<-- [end:chain]
+
+    @property
+    def takes_indices(self) -> bool:  # type: ignore[override]
+        return any(layer.takes_indices for layer in self.layers)
+
+    @property
+    def has_own_passes(self) -> bool:
+        """Whether a user's subclass has changed what the container computes."""
+        return not all(method.__module__.startswith("minidl.") for method in (self.forward, self.backward))
+
+    def check_input(self, x: np.ndarray) -> None:
+        for layer in self.layers[:1]:
+            layer.check_input(x)
+
+    def prepare(self, input_shape: Shape, rng: Generator, dtype: DTypeLike | None = None) -> Shape:
+        if not self.built:
+            self.build(input_shape, rng)
+        shape = input_shape
+        for layer in self.layers:
+            shape = layer.prepare(shape, rng, dtype)
+        self.built = True
+        if dtype is not None:
+            self._adopt(np.dtype(dtype))
+        return self.output_shape(input_shape)
+
+    def output_shape(self, input_shape: Shape) -> Shape:
+        if self.has_own_passes:
+            return super().output_shape(input_shape)
+        for layer in self.layers:
+            input_shape = layer.output_shape(input_shape)
+        return input_shape
+
+
+class Residual(Chain):
+    """A skip connection: $y = x + f(x)$, where $f$ is `layers` in turn and keeps the shape.
+
+    Examples:
+        >>> from minidl import Dense, ReLU, Residual, Sequential
+        >>> Sequential([Residual([Dense(16), ReLU(), Dense(4)])], input_shape=(4,)).output_shape((4,))
+        (4,)
+    """
+
+    def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
+        return x + super().forward(x, ctx)
+
+    def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
+        inner = super().backward(grad, ctx)
+        return grad + inner if ctx.needs_input_grad else grad
+
+    def output_shape(self, input_shape: Shape) -> Shape:
+        shape = super().output_shape(input_shape)
+        if shape != input_shape:
+            raise ValueError(
+                f"The layers in a Residual must keep the shape, but they turn {input_shape} into {shape}. "
+                'End them with as many units or filters as come in, and convolve with padding="same".'
+            )
+        return shape

@@ -1,0 +1,77 @@
+"""The fully connected layer."""
+
+import numpy as np
+from numpy.random import Generator
+
+from minidl import ops
+from minidl.initializers import Initializer, checked
+from minidl.layers.base import Context, Layer, Parameter
+from minidl.settings import Shape, real, whole
+
+
+class Dense(Layer):
+    """$y = xW + b$, from `(n, inputs)` to `(n, units)`, with `weights` of shape `(inputs, units)`.
+
+    Examples:
+        >>> from minidl import Dense, Sequential
+        >>> [w.shape for w in Sequential([Dense(30)], input_shape=(784,)).get_weights()]
+        [(784, 30), (30,)]
+    """
+
+    rowwise = True
+
+    def __init__(
+        self,
+        units: int,
+        *,
+        weight_init: Initializer = "glorot_uniform",
+        bias_init: Initializer = "zeros",
+        lr_scale: float = 1.0,
+    ) -> None:
+        self.units = whole("units", units)
+        self.weight_init, self.bias_init = checked(weight_init), checked(bias_init)
+        self.lr_scale = real("lr_scale", lr_scale)
+
+    @classmethod
+    def _check_positional(cls, args: tuple[object, ...]) -> None:
+        if len(args) > 1:
+            size = args[1] if isinstance(args[1], int) else args[0]
+            raise ValueError(
+                f"Dense takes only its number of outputs and finds the inputs: write Dense({size})."
+            )
+
+    def build(self, input_shape: Shape, rng: Generator) -> None:
+        self.weights = Parameter.drawn(self.weight_init, (_width(input_shape), self.units), rng)
+        self.bias = Parameter.drawn(self.bias_init, (self.units,), rng)
+
+    # --8<-- [start:dense]
+    def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
+        ctx.x = x
+        return x @ self.weights.value + self.bias.value
+
+    def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
+        self.weights.grad += ctx.x.T @ grad
+        self.bias.grad += ops.feature_sums(grad)
+        return grad @ self.weights.value.T if ctx.needs_input_grad else grad
+
+    # --8<-- [end:dense]
+
+    def output_shape(self, input_shape: Shape) -> Shape:
+        if _width(input_shape) != len(self.weights.value):
+            raise ValueError(
+                f"{self!r} was built for {len(self.weights.value)} inputs but gets {input_shape[0]}."
+            )
+        return (self.units,)
+
+
+def _width(input_shape: Shape) -> int:
+    if len(input_shape) > 1:
+        raise ValueError(
+            f"Dense takes flat rows, but these have shape {input_shape}. Put Flatten() before it."
+        )
+    if not input_shape:
+        raise ValueError(
+            "Dense takes an array of (rows, features), but this has one axis. "
+            "Pass x[None] if it is one sample, or x[:, None] if it is one feature."
+        )
+    return input_shape[0]

@@ -1,0 +1,208 @@
+"""Layers that bring features to mean 0 and variance 1. The features, or channels, are the last axis."""
+
+from collections.abc import Iterable
+from typing import Self
+
+import numpy as np
+from numpy.random import Generator
+from numpy.typing import ArrayLike
+
+from minidl import ops, validation
+from minidl.initializers import Initializer, checked
+from minidl.layers.base import Context, Layer, Parameter
+from minidl.settings import Shape, real
+
+
+class Counter(Parameter):
+    """How much data a layer has seen. It is saved with the model, but is not one of its weights."""
+
+    def __init__(self) -> None:
+        super().__init__(np.zeros(1), trainable=False)
+
+
+def _features(layer: Layer, input_shape: Shape, built_for: Parameter | None = None) -> Shape:
+    if not input_shape:
+        raise ValueError(
+            f"{layer!r} takes (rows, features). Pass x[None] for one sample, x[:, None] for one feature."
+        )
+    if built_for and built_for.value.shape != input_shape[-1:]:
+        raise ValueError(
+            f"{layer!r} was built for {built_for.value.size} features but gets {input_shape[-1]}."
+        )
+    return input_shape[-1:]
+
+
+class Normalization(Layer):
+    """Normalising, then a learned scale and offset. Subclasses choose what the statistics are taken over."""
+
+    rowwise = True
+
+    def __init__(
+        self,
+        *,
+        eps: float = 1e-5,
+        scale_init: Initializer = "ones",
+        offset_init: Initializer = "zeros",
+        lr_scale: float = 1.0,
+    ) -> None:
+        self.eps, self.lr_scale = real("eps", eps, positive=True), real("lr_scale", lr_scale)
+        self.scale_init, self.offset_init = checked(scale_init), checked(offset_init)
+
+    def build(self, input_shape: Shape, rng: Generator) -> None:
+        self.scale = Parameter.drawn(self.scale_init, _features(self, input_shape), rng)
+        self.offset = Parameter.drawn(self.offset_init, _features(self, input_shape), rng)
+
+    def normalize(self, centred: np.ndarray, variance: np.ndarray, ctx: Context) -> np.ndarray:
+        """The output, given $x - \\mu$ and the variance."""
+        ctx.precision = 1 / np.sqrt(variance + self.eps)
+        ctx.normal = centred * ctx.precision
+        return ctx.normal * self.scale.value + self.offset.value
+
+    def learn(self, grad: np.ndarray, ctx: Context) -> tuple[np.ndarray, np.ndarray]:
+        """Add to the gradients of the scale and the offset, and return what was added."""
+        scale_grad, offset_grad = ops.feature_sums(grad * ctx.normal), ops.feature_sums(grad)
+        self.scale.grad += scale_grad
+        self.offset.grad += offset_grad
+        return scale_grad, offset_grad
+
+    def output_shape(self, input_shape: Shape) -> Shape:
+        _features(self, input_shape, self.scale)
+        return input_shape
+
+
+class BatchNorm(Normalization):
+    r"""$y = \gamma \, (x - \mu) / \sqrt{\sigma^2 + \epsilon} + \beta$, with each feature's mean and variance.
+
+    Keeps the shape, `(n, ..., features)`. Training uses the batch's statistics, and at step $t$ moves the
+    stored ones towards them at the rate $\max(0.1, 1/t)$, so they are sound from the first step.
+    Predictions, and a frozen layer, use the stored ones. The weights are scale, offset, mean and variance.
+
+    Examples:
+        >>> from minidl import BatchNorm, Sequential
+        >>> [w.tolist() for w in Sequential([BatchNorm()], input_shape=(1,)).get_weights()]
+        [[1.0], [0.0], [0.0], [1.0]]
+    """
+
+    uses_batch_statistics = True
+
+    def build(self, input_shape: Shape, rng: Generator) -> None:
+        super().build(input_shape, rng)
+        self.mean = Parameter.drawn("zeros", input_shape[-1:], rng, trainable=False)
+        self.variance = Parameter.drawn("ones", input_shape[-1:], rng, trainable=False)
+        self.steps = Counter()
+
+    def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
+        ctx.from_batch = ctx.training and not ctx.frozen and self.lr_scale != 0
+        if not ctx.from_batch:
+            return self.normalize(x - self.mean.value, self.variance.value, ctx)
+        ctx.count = count = x.size // x.shape[-1]
+        if count < 2:
+            raise ValueError(
+                "BatchNorm cannot learn from one row: use batches of at least 2, or LayerNorm()."
+            )
+        mean = ops.feature_sums(x) / count
+        centred = x - mean
+        variance = ops.feature_sums(centred * centred) / count
+        self.steps.value += 1
+        rate = np.maximum(1 / self.steps.value, 0.1)
+        self.mean.value += rate * (mean - self.mean.value)
+        self.variance.value += rate * (variance * (count / (count - 1)) - self.variance.value)
+        return self.normalize(centred, variance, ctx)
+
+    def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
+        scale_grad, offset_grad = self.learn(grad, ctx)
+        gain = self.scale.value * ctx.precision
+        if not ctx.from_batch:
+            return grad * gain
+        # Each input also moves the mean and the variance, and through them every other row.
+        through_mean, through_variance = offset_grad / ctx.count, scale_grad / ctx.count
+        return (grad - through_mean - ctx.normal * through_variance) * gain
+
+    def weights_were_set(self) -> None:
+        if self.mean.value.any() or (self.variance.value != 1).any():
+            np.maximum(self.steps.value, 10, out=self.steps.value)  # or the next batch would replace them
+
+
+class LayerNorm(Normalization):
+    r"""$y = \gamma \, (x - \mu) / \sqrt{\sigma^2 + \epsilon} + \beta$, with statistics along the last axis.
+
+    Keeps the shape, `(n, ..., features)`, and is the same in training and prediction.
+
+    Examples:
+        >>> from minidl import LayerNorm, Sequential
+        >>> Sequential([LayerNorm()]).predict([[100, 300]]).round(3).tolist()
+        [[-1.0, 1.0]]
+    """
+
+    def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
+        centred = x - x.mean(axis=-1, keepdims=True)
+        return self.normalize(centred, (centred * centred).mean(axis=-1, keepdims=True), ctx)
+
+    def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
+        self.learn(grad, ctx)
+        grad = grad * self.scale.value
+        through_variance = (grad * ctx.normal).mean(axis=-1, keepdims=True)
+        through_mean = grad.mean(axis=-1, keepdims=True)
+        return (grad - through_mean - ctx.normal * through_variance) * ctx.precision
+
+
+class Standardize(Layer):
+    r"""$y = (x - \mu) / \sigma$, with each feature's mean and spread learned once and then fixed.
+
+    Keeps the shape, `(n, ..., features)`. It learns from the training rows of the first `fit`, or from
+    `adapt`. A constant feature gets a spread of 1. The weights are mean and spread.
+
+    Examples:
+        >>> from minidl import Sequential, Standardize
+        >>> Sequential([Standardize().adapt([[10, 5], [30, 5]])]).predict([[30, 5]]).tolist()
+        [[1.0, 0.0]]
+    """
+
+    rowwise = True
+
+    def build(self, input_shape: Shape, rng: Generator) -> None:
+        self.mean = Parameter.drawn("zeros", _features(self, input_shape), rng, trainable=False)
+        self.spread = Parameter.drawn("ones", _features(self, input_shape), rng, trainable=False)
+        self.rows_seen = Counter()
+
+    @property
+    def adapted(self) -> bool:
+        """Whether the mean and spread have been learned or set."""
+        return self.built and bool(self.rows_seen.value[0])
+
+    def adapt(self, x: ArrayLike) -> Self:
+        """Learn the mean and spread of `x`, replacing any learned before, and return the layer."""
+        array = validation.numeric_array("x", x)
+        validation.finite_range("x", array)
+        self.prepare(array.shape[1:], np.random.default_rng(0))
+        self.adapt_to_blocks(array[rows] for rows in validation.blocks(array))
+        return self
+
+    def adapt_to_blocks(self, blocks: Iterable[np.ndarray]) -> None:
+        """`adapt` for data that comes a few rows at a time."""
+        count = 0
+        origin, total, squares = np.zeros((3, self.mean.value.size))
+        for block in blocks:
+            rows = np.ascontiguousarray(block, np.float64).reshape(-1, len(total))
+            origin = origin if count else rows[0]
+            rows = rows - origin  # a large mean then costs no precision, and a constant is exactly 0
+            count, total, squares = count + len(rows), total + rows.sum(0), squares + (rows * rows).sum(0)
+        mean = origin + total / count
+        spread = np.sqrt(np.maximum(squares / count - (total / count) ** 2, 0))
+        is_constant = spread <= np.abs(mean) * np.finfo(self.mean.value.dtype).eps
+        self.mean.value[...], self.spread.value[...] = mean, np.where(is_constant, 1, spread)
+        self.rows_seen.value[...] = count
+
+    def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
+        return (x - self.mean.value) / self.spread.value
+
+    def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
+        return grad / self.spread.value
+
+    def weights_were_set(self) -> None:
+        if self.mean.value.any() or (self.spread.value != 1).any():
+            np.maximum(self.rows_seen.value, 1, out=self.rows_seen.value)
+
+    def output_shape(self, input_shape: Shape) -> Shape:
+        _features(self, input_shape, self.mean)
+        return input_shape

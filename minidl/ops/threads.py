@@ -1,0 +1,115 @@
+"""Running pieces of work on several threads.
+
+minidl uses as many threads as NumPy's BLAS is set to, so `OMP_NUM_THREADS`, joblib and threadpoolctl
+limit both at once. No result depends on the number.
+"""
+
+import contextvars
+import functools
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+
+@functools.cache
+def _blas_libraries() -> list[Any]:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas").lib_controllers
+
+
+class _SingleThreadedBlas:
+    """Holds BLAS to one thread while any caller is inside, and puts it back when the last one leaves."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.holders = 0
+        self.before: list[int] = []
+
+    def __enter__(self) -> None:
+        with self.lock:
+            self.holders += 1
+            if self.holders == 1:
+                self.before = [library.get_num_threads() for library in _blas_libraries()]
+                for library in _blas_libraries():
+                    library.set_num_threads(1)
+
+    def __exit__(self, *exception: object) -> None:
+        with self.lock:
+            self.holders -= 1
+            if self.holders == 0:
+                self.restore()
+
+    def restore(self) -> None:
+        for library, count in zip(_blas_libraries(), self.before, strict=True):
+            library.set_num_threads(count)
+
+
+single_threaded_blas = _SingleThreadedBlas()
+
+
+def thread_count() -> int:
+    """How many threads one call may use."""
+    hold = single_threaded_blas
+    with hold.lock:
+        counts = hold.before if hold.holders else [library.get_num_threads() for library in _blas_libraries()]
+    return min(counts, default=os.cpu_count() or 1)
+
+
+@functools.cache
+def _pool() -> Any:
+    from concurrent.futures import ThreadPoolExecutor
+
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="minidl")
+
+
+def with_helpers(work: Callable[[int], None], threads: int) -> None:
+    """Run `work(0)` here and `work(1)`, ... on the pool. `work(0)` must do whatever no helper has taken."""
+    helpers = []
+    try:
+        for thread in range(1, threads):
+            helpers.append(_pool().submit(contextvars.copy_context().run, work, thread))
+        work(0)
+    finally:
+        failures = [helper.exception() for helper in helpers if not helper.cancel()]
+    for failure in filter(None, failures):
+        raise failure
+
+
+def in_parallel(task: Callable[[int], None], count: int) -> None:
+    """Run `task(0)` to `task(count - 1)`, each on whichever thread is free."""
+    waiting = iter(range(count))
+
+    def work(thread: int) -> None:
+        try:
+            for index in waiting:
+                task(index)
+        finally:
+            for _ in waiting:  # after an error or Ctrl-C, start nothing more
+                pass
+
+    with_helpers(work, min(count, thread_count()) if count > 1 else 1)
+
+
+def _forget_other_threads() -> None:
+    _pool.cache_clear()
+    if single_threaded_blas.holders:
+        single_threaded_blas.restore()
+    single_threaded_blas.lock, single_threaded_blas.holders = threading.Lock(), 0
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_other_threads)
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """Have the C allocator reuse the memory of temporary arrays, so that layers need no scratch arrays.
+
+    glibc returns large blocks to the system, and pays to fault them in again, until it has seen a larger
+    block freed (up to 32 MiB). This one is never touched, so it costs nothing, with any allocator.
+    """
+    np.empty(31 << 20, np.uint8)
