@@ -1,0 +1,168 @@
+"""Code that runs at set points of `fit`."""
+
+from __future__ import annotations
+
+import math
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from minidl import metrics
+from minidl.layers.base import substituted
+from minidl.settings import real, whole
+
+if TYPE_CHECKING:
+    from minidl.sequential import Sequential
+
+
+class Callback:
+    """Override the hooks that you need. Any of them may set `model.stop_training = True`.
+
+    Epochs count from 1 and carry on from earlier calls of `fit`.
+
+    Examples:
+        >>> from minidl import Callback
+        >>> class StopWhenGood(Callback):
+        ...     def on_epoch_end(self, model, epoch, figures):
+        ...         if figures["loss"] < 0.01:
+        ...             model.stop_training = True
+    """
+
+    def check(self, model: Sequential, names: list[str]) -> None:
+        """Before anything changes, with the names of the figures to come. Raise to refuse the `fit`."""
+
+    def on_fit_begin(self, model: Sequential) -> None:
+        """Before the first epoch."""
+
+    def on_epoch_begin(self, model: Sequential, epoch: int) -> None:
+        """Before each epoch."""
+
+    def on_step_end(self, model: Sequential, step: int, loss: float) -> None:
+        """After each update, with the step within the epoch, from 1. Using it slows tiny networks."""
+
+    def on_epoch_end(self, model: Sequential, epoch: int, figures: dict[str, float]) -> None:
+        """After each epoch, whose figures are already in `model.history`."""
+
+    def on_fit_end(self, model: Sequential) -> None:
+        """However training ends, even by an error or Ctrl-C."""
+
+
+class Monitor(Callback):
+    """A callback that watches one figure for its best value."""
+
+    def __init__(self, monitor: str, mode: str | None) -> None:
+        if mode not in (None, "min", "max"):
+            raise ValueError(f'mode must be "min" or "max", but it is {mode!r}.')
+        self.monitor, self.mode = monitor, mode
+        self.lowest = math.inf
+
+    def check(self, model: Sequential, names: list[str]) -> None:
+        if self.monitor not in names:
+            raise ValueError(
+                f"{type(self).__name__} watches {self.monitor!r}, but this fit will measure only {names}. "
+                "Give validation_split=, validation_data= or metrics=, or choose another monitor=."
+            )
+        if self.mode is None and self.monitor.removeprefix("val_") not in ("loss", *metrics.BY_NAME):
+            raise ValueError(f'Say whether {self.monitor!r} should rise or fall: mode="max" or mode="min".')
+
+    def badness(self, value: float) -> float:
+        """The figure, negated if higher is better."""
+        mode = self.mode or ("min" if self.monitor.removeprefix("val_") == "loss" else "max")
+        return value if mode == "min" else -value
+
+    def improved(self, figures: dict[str, float], by: float = 0) -> bool:
+        """Whether these figures are the best yet. If so they become the ones to beat."""
+        badness = self.badness(figures[self.monitor])
+        if is_better := badness < self.lowest - by:
+            self.lowest = badness
+        return is_better
+
+
+class EarlyStopping(Monitor):
+    """Stop after `patience` epochs without a new best, and go back to the best epoch however `fit` ends.
+
+    The weights, the running statistics, the optimizer and the random state all go back.
+
+    Args:
+        patience: How many epochs in a row may fail to improve.
+        monitor: The figure to watch.
+        min_delta: The least change that counts as an improvement.
+        mode: `"min"` or `"max"`. Needed only for a metric of your own.
+
+    Attributes:
+        best_epoch: The epoch that the model went back to.
+
+    Examples:
+        >>> from minidl import EarlyStopping
+        >>> callbacks = [EarlyStopping(patience=3, monitor="val_accuracy")]
+    """
+
+    def __init__(
+        self, patience: int = 5, monitor: str = "val_loss", *, min_delta: float = 0.0, mode: str | None = None
+    ) -> None:
+        super().__init__(monitor, mode)
+        self.patience, self.min_delta = whole("patience", patience, least=0), real("min_delta", min_delta)
+        self.best_epoch: int | None = None
+        self._best: Any = None
+
+    def on_fit_begin(self, model: Sequential) -> None:
+        self.lowest, self.best_epoch, self._best, self._waited = math.inf, None, None, 0
+
+    def on_epoch_end(self, model: Sequential, epoch: int, figures: dict[str, float]) -> None:
+        if self.improved(figures, self.min_delta):
+            assert model.optimizer is not None
+            values = {parameter: parameter.value.copy() for parameter in model.state()}
+            optimizer = substituted(model.optimizer, {p: p for p in [*values, *model.optimizer.memory]})
+            self.best_epoch, self._waited = epoch, 0
+            self._best = values, model.optimizer, optimizer, model.rng.bit_generator.state
+        else:
+            self._waited += 1
+            model.stop_training |= self._waited >= self.patience
+
+    def on_fit_end(self, model: Sequential) -> None:
+        if self._best is not None:
+            values, model.optimizer, optimizer, model.rng.bit_generator.state = self._best
+            vars(model.optimizer).update(vars(optimizer))
+            for parameter, value in values.items():
+                parameter.value[...] = value
+            self._best = None
+
+
+class Checkpoint(Monitor):
+    """Save the model to `path` after each epoch or, with `best_only`, after each new best of `monitor`.
+
+    If the file exists and the model has trained before, the best in its history is the one to beat, so
+    a resumed run does not replace a better model.
+
+    Examples:
+        >>> from minidl import Checkpoint
+        >>> callbacks = [Checkpoint("best.safetensors", best_only=True)]
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        best_only: bool = False,
+        *,
+        monitor: str = "val_loss",
+        mode: str | None = None,
+    ) -> None:
+        super().__init__(monitor, mode)
+        self.path, self.best_only = Path(path).expanduser(), best_only
+
+    def check(self, model: Sequential, names: list[str]) -> None:
+        folder = next(parent for parent in self.path.absolute().parents if parent.exists())
+        if self.path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+            raise ValueError(f"Checkpoint cannot write a file at {self.path}.")
+        if self.best_only:
+            super().check(model, names)
+
+    def on_fit_begin(self, model: Sequential) -> None:
+        earlier = model.history.get(self.monitor, []) if self.path.exists() else []
+        self.lowest = min(
+            (self.badness(value) for value in earlier if not math.isnan(value)), default=math.inf
+        )
+
+    def on_epoch_end(self, model: Sequential, epoch: int, figures: dict[str, float]) -> None:
+        if not self.best_only or self.improved(figures):
+            model.save(self.path)

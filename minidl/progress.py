@@ -1,0 +1,50 @@
+"""What `fit` shows: a bar with the time left on a terminal or in a notebook, and a few lines anywhere."""
+
+import math
+import sys
+import time
+
+MOST_LINES = 50
+
+
+class Progress:
+    """The display for one `fit`. If not `verbose`, it does nothing."""
+
+    def __init__(self, first_epoch: int, epochs: int, steps_per_epoch: int, verbose: bool) -> None:
+        self.first, self.epochs, self.verbose = first_epoch, epochs, verbose and sys.stdout is not None
+        self.started = time.perf_counter()
+        self.bar = None
+        if self.verbose and (sys.stdout.isatty() or type(sys.stdout).__module__.startswith("ipykernel")):
+            from tqdm import tqdm
+
+            layout = "{percentage:3.0f}%|{bar:30}| {elapsed} so far, {remaining} left"
+            self.bar = tqdm(total=epochs * steps_per_epoch, file=sys.stdout, leave=False, bar_format=layout)
+
+    def steps_done(self, count: int) -> None:
+        """Move the bar on."""
+        if self.bar is not None:
+            self.bar.update(count)
+
+    def epoch_done(self, epoch: int, figures: dict[str, float], stopping: bool) -> None:
+        """Print an epoch's figures, or only some epochs' if there are many."""
+        done = epoch - self.first + 1
+        left = 0 if stopping else self.epochs - done
+        if not self.verbose or (left and done % math.ceil(self.epochs / MOST_LINES)):
+            return
+        seconds = time.perf_counter() - self.started
+        parts = [f"epoch {epoch}/{self.first + self.epochs - 1}"]
+        parts += [
+            f"{name} {value:{'.4f' if 1e-3 <= abs(value) < 1e5 else '.3g'}}"
+            for name, value in figures.items()
+        ]
+        parts.append(f"{seconds:.1f} s" + (f", {seconds / done * left:.0f} s left" if left else ""))
+        line = "  ".join(parts).encode("ascii", "backslashreplace").decode()  # safe on any console
+        if self.bar is None:
+            print(line, flush=True)
+        else:
+            self.bar.write(line, file=sys.stdout)
+
+    def close(self) -> None:
+        """Remove the bar."""
+        if self.bar is not None:
+            self.bar.close()

@@ -1,0 +1,28 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=["numpy", "numba"])
+def backend(request, monkeypatch):
+    """Runs the test once on each back end."""
+    if request.param == "numba":
+        pytest.importorskip("minidl.fast", exc_type=ImportError)
+    monkeypatch.setenv("MINIDL_BACKEND", request.param)
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def full_mnist():
+    """The folder that holds all of MNIST. Skips the test without it."""
+    folder = Path(os.environ.get("MINIDL_DATA", "no-such-folder")) / "mnist"
+    if not folder.is_dir():
+        pytest.skip("needs MNIST under $MINIDL_DATA")
+    return folder
