@@ -1,0 +1,235 @@
+import json
+import os
+import runpy
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import minidl
+from minidl import (
+    AvgPool2D,
+    BatchNorm,
+    Conv2D,
+    Dense,
+    Dropout,
+    Embedding,
+    Flatten,
+    GlobalAvgPool2D,
+    Layer,
+    LayerNorm,
+    MaxPool2D,
+    ReLU,
+    Residual,
+    Sequential,
+    Softmax,
+    Standardize,
+    Tanh,
+)
+
+onnx = pytest.importorskip("onnx")
+onnxruntime = pytest.importorskip("onnxruntime")
+export = pytest.importorskip("minidl.onnx").export
+
+LAYERS = [
+    kind
+    for kind in vars(minidl).values()
+    if isinstance(kind, type) and issubclass(kind, Layer) and kind is not Layer
+]
+# A layer that is not listed here is made with no arguments.
+MAKERS = {
+    "Conv2D": lambda kind: kind(3, (3, 2)),
+    "Dense": lambda kind: kind(5),
+    "Dropout": lambda kind: kind(0.5),
+    "Embedding": lambda kind: kind(9, 4),
+    "LeakyReLU": lambda kind: kind(0.3),
+    "BatchNorm": lambda kind: kind(eps=0.1),
+    "LayerNorm": lambda kind: kind(eps=0.1),
+    "RandomShift": lambda kind: kind(2),
+    "Reshape": lambda kind: kind((2, -1)),
+    "Residual": lambda kind: kind([LayerNorm(), Tanh()]),
+    "Sequential": lambda kind: kind([Flatten(), Dense(3)]),
+}
+
+
+def scrambled(layers, shape, dtype="float32"):
+    """A model in which no weight or statistic has its starting value."""
+    model, rng = Sequential(layers, input_shape=shape, seed=0, dtype=dtype), np.random.default_rng(0)
+    for parameter in model.state():
+        low, high = (-0.7, 0.7) if parameter.trainable else (0.5, 2)
+        parameter.value[...] = rng.uniform(low, high, parameter.value.shape)
+    return model
+
+
+def session_for(model, folder):
+    export(model, folder / "model.onnx")
+    onnx.checker.check_model(folder / "model.onnx", full_check=True)
+    return onnxruntime.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
+
+
+def assert_matches(model, folder):
+    session, rng = session_for(model, folder), np.random.default_rng(1)
+    dtype = np.int64 if session.get_inputs()[0].type == "tensor(int64)" else np.float32
+    for rows in (1, 7):
+        shape = (rows, *model.input_shape)
+        x = (rng.integers(0, 9, shape) if model.takes_indices else rng.normal(0, 2, shape)).astype(dtype)
+        (found,), expected = session.run(["y"], {"x": x}), model.predict(x)
+        assert (found.shape, found.dtype) == (expected.shape, np.float32)
+        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("kind", LAYERS)
+def test_every_layer_matches_predict_on_every_rank_that_it_takes(kind, dtype, tmp_path):
+    tried = 0
+    for shape in [(), (6,), (4, 3), (7, 6, 3), (2, 3, 2, 4)]:
+        layer = MAKERS.get(kind.__name__, lambda kind: kind())(kind)
+        try:
+            model = scrambled([layer], shape, dtype)
+        except ValueError:
+            continue
+        assert_matches(model, tmp_path)
+        tried += 1
+    assert tried
+
+
+def pairs(low, high):
+    return st.tuples(st.integers(low, high), st.integers(low, high))
+
+
+@pytest.mark.parametrize("kind", [Conv2D, MaxPool2D, AvgPool2D])
+@settings(max_examples=40)
+@given(image=pairs(1, 9), size=pairs(1, 5), stride=pairs(1, 4), same=st.booleans())
+def test_windows_match_at_any_size_stride_and_padding(tmp_path, kind, image, size, stride, same):
+    padding = "same" if same or size[0] > image[0] or size[1] > image[1] else "valid"
+    layer = kind(*([2] if kind is Conv2D else []), size, stride=stride, padding=padding)
+    assert_matches(scrambled([layer], (*image, 3)), tmp_path)
+
+
+def convolutional():
+    block = Residual([Conv2D(8, 3, padding="same"), BatchNorm(), Tanh()])
+    stem = Sequential([Standardize(), Conv2D(8, 4, stride=2, padding="same"), BatchNorm(), ReLU()])
+    pools = [MaxPool2D(2, padding="same"), AvgPool2D(2, padding="same"), GlobalAvgPool2D()]
+    return [stem, block, block, *pools, Dropout(0.2), Dense(4), Softmax()]
+
+
+@pytest.mark.parametrize(
+    ("layers", "shape"),
+    [
+        (convolutional, (11, 9, 2)),
+        (lambda: [Dense(6), BatchNorm(), ReLU(), Dense(3), minidl.LeakyReLU(0), minidl.GELU()], (4,)),
+        (lambda: [Sequential([Embedding(9, 4)]), LayerNorm(), Flatten(), Dense(2)], (3,)),
+        (lambda: [Flatten(), Embedding(9, 4)], (3, 2)),
+        (lambda: [Residual([Embedding(9, 1), Flatten()])], (3,)),
+        (lambda: [Residual([]), Sequential([])], (3,)),
+        (lambda: [], (3,)),
+    ],
+)
+def test_whole_models_match(layers, shape, tmp_path, backend):
+    assert_matches(scrambled(layers(), shape), tmp_path)
+
+
+def test_the_file_is_pinned_and_stores_a_shared_dense_once_as_gemm(tmp_path):
+    shared = Dense(4)
+    assert_matches(scrambled([shared, Tanh(), Residual([shared])], (4,)), tmp_path)
+    file = onnx.load(tmp_path / "model.onnx")
+    assert (file.ir_version, [opset.version for opset in file.opset_import]) == (8, [17])
+    assert [node.op_type for node in file.graph.node].count("Gemm") == len(file.graph.initializer) == 2
+
+
+def test_column_names_are_kept(tmp_path):
+    table = pytest.importorskip("pandas").DataFrame({"größe": [1.0, 2.0], "age": [3.0, 5.0]})
+    model = Sequential([Standardize(), Dense(1)], loss=minidl.MeanSquaredError(), optimizer=minidl.SGD(0.1))
+    model.fit(table, [0, 1], verbose=False)
+    metadata = session_for(model, tmp_path).get_modelmeta().custom_metadata_map
+    assert json.loads(metadata["columns"]) == ["größe", "age"]
+
+
+@pytest.mark.parametrize("index", [-1, 9])
+def test_an_index_outside_the_table_is_an_error_as_in_predict(index, tmp_path):
+    session = session_for(scrambled([Embedding(9, 2)], (1,)), tmp_path)
+    with pytest.raises(Exception, match="out of data bounds"):
+        session.run(None, {"x": np.array([[index]])})
+
+
+class Cube(Layer):
+    def forward(self, x, ctx):
+        return x**3
+
+
+class Doubled(Dense):
+    def forward(self, x, ctx):
+        return 2 * super().forward(x, ctx)
+
+
+class Negated(Sequential):
+    def forward(self, x, ctx):
+        return -super().forward(x, ctx)
+
+
+class Unscaled(LayerNorm):
+    def normalize(self, centred, variance, ctx):
+        return centred
+
+
+class Block(Sequential):
+    def __init__(self, units):
+        super().__init__([Dense(units), ReLU()])
+
+
+def test_every_layer_that_cannot_be_exported_is_named_with_its_place(tmp_path):
+    patched = Tanh()
+    patched.forward = lambda x, ctx: x
+    model = Sequential(
+        [Doubled(3), Residual([ReLU(), Cube()]), Negated([]), Unscaled(), patched], input_shape=3
+    )
+    with pytest.raises(ValueError, match="Cannot export") as refusal:
+        export(model, tmp_path / "model.onnx")
+    for name in ("Doubled (model.layers.0)", "Cube (model.layers.1.layers.1)", "Negated", "Unscaled", "Tanh"):
+        assert name in str(refusal.value)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_subclass_that_only_arranges_layers_is_exported(tmp_path):
+    assert_matches(scrambled([Block(5), Block(2)], (3,)), tmp_path)
+
+
+def test_models_that_do_not_fit_a_file_are_refused(tmp_path, monkeypatch):
+    with pytest.raises(ValueError, match="no weights yet"):
+        export(Sequential([Dense(2)]), tmp_path / "model.onnx")
+    with pytest.raises(ValueError, match="must be a minidl"):
+        export(Dense(2), tmp_path / "model.onnx")
+    model = Sequential([Dense(1)], input_shape=1, dtype="float64")
+    model.set_weights([[[1e60]], [0]])
+    with pytest.raises(ValueError, match=r"finite in float32, but one is 1e\+60"):
+        export(model, tmp_path / "model.onnx")
+    monkeypatch.setattr("minidl.onnx.MAX_BYTES", 7)
+    with pytest.raises(ValueError, match="the model has 8"):
+        export(model, tmp_path / "model.onnx")
+
+
+def test_a_feature_that_needs_float64_gives_a_warning(tmp_path):
+    model = Sequential([Standardize()], input_shape=1, dtype="float64")
+    model[0].adapt([[1.7e9], [1.7e9 + 60]])
+    with pytest.warns(UserWarning, match="Subtract that mean"):
+        export(model, tmp_path / "model.onnx")
+
+
+def test_a_failed_write_leaves_the_earlier_file(tmp_path, monkeypatch):
+    def full_disk(descriptor):
+        raise OSError("No space left on device")
+
+    path = tmp_path / "model.onnx"
+    path.write_bytes(b"earlier")
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        export(scrambled([Dense(2)], (3,)), path)
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"earlier"]
+
+
+def test_a_missing_package_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    with pytest.raises(ImportError, match=r"pip install onnx$"):
+        runpy.run_path(minidl.onnx.__file__)
