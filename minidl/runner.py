@@ -50,13 +50,13 @@ class Runner:
         self.plan, self.compiled = plan, compiled and plan.recordable
         self.run = self._runnable(plan)
         self._lanes = [(self.run, plan.learners)]
-        self._replay = ops.recorder().StepReplay(plan) if self.compiled and plan.training else None
+        self._replay = ops.recorder().StepReplay(plan, Context) if self.compiled and plan.training else None
         # Each chunk reads all the weights, so it must be large enough to be worth that.
         weights = sum(parameter.value.size for parameter in plan.state)
         self._chunk_rows = max(16, max(CHUNK_VALUES, 4 * weights) // plan.row_values)
 
     def _runnable(self, plan: Plan) -> Callable[..., list[np.ndarray]]:
-        return ops.recorder().Recorded(plan) if self.compiled else plan.run
+        return ops.recorder().Recorded(plan, Context) if self.compiled else plan.run
 
     def _chunks(self, count: int, size: int | None = None) -> list[slice]:
         if size is None:

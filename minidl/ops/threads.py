@@ -53,6 +53,8 @@ single_threaded_blas = _SingleThreadedBlas()
 
 def thread_count() -> int:
     """How many threads one call may use."""
+    if _sharing_out.get():
+        return 1  # the others have tasks of their own
     hold = single_threaded_blas
     with hold.lock:
         counts = hold.before if hold.holders else [library.get_num_threads() for library in _blas_libraries()]
@@ -79,19 +81,26 @@ def with_helpers(work: Callable[[int], None], threads: int) -> None:
         raise failure
 
 
+_sharing_out = contextvars.ContextVar("sharing_out", default=False)
+
+
 def in_parallel(task: Callable[[int], None], count: int) -> None:
     """Run `task(0)` to `task(count - 1)`, each on whichever thread is free."""
+    if count == 1:
+        return task(0)
     waiting = iter(range(count))
 
     def work(thread: int) -> None:
+        token = _sharing_out.set(True)
         try:
             for index in waiting:
                 task(index)
         finally:
+            _sharing_out.reset(token)
             for _ in waiting:  # after an error or Ctrl-C, start nothing more
                 pass
 
-    with_helpers(work, min(count, thread_count()) if count > 1 else 1)
+    with_helpers(work, min(count, thread_count()))
 
 
 def _forget_other_threads() -> None:

@@ -1,0 +1,96 @@
+"""Kernels that pool and move values. A window is a start in `starts` plus each offset in `taps`."""
+
+from minidl.fast import vectors as v
+from minidl.fast.vectors import LANES, Floats, Int, Table, compiled
+
+
+@compiled
+def _copy_run(out: Floats, x: Floats, length: Int) -> None:
+    whole = length - length % LANES
+    for i in range(0, whole, LANES):
+        v.store(out, i, v.load(x, i))
+    if whole < length:
+        v.store_some(out, whole, length - whole, v.load_some(x, whole, length - whole))
+
+
+def copy(
+    out: Floats,
+    out_starts: Table,
+    x: Floats,
+    x_starts: Table,
+    x_unit: Int,
+    runs: Int,
+    length: Int,
+    part: Int,
+    parts: Int,
+) -> None:
+    """Copy runs of `length` values. This gathers a batch's rows, pads and crops."""
+    for run in range(*v.share(runs, 1, part, parts)):
+        _copy_run(v.at(out, out_starts[run]), v.at(x, x_starts[run] * x_unit), length)
+
+
+def shift(
+    out: Floats,
+    x: Floats,
+    offsets: Floats,
+    images: Int,
+    height: Int,
+    width: Int,
+    channels: Int,
+    part: Int,
+    parts: Int,
+) -> None:
+    """Move each image by its (down, right) offsets onto `out`, which starts as zeros."""
+    for image in range(*v.share(images, 1, part, parts)):
+        down, right = int(offsets[2 * image]), int(offsets[2 * image + 1])
+        for row in range(max(down, 0), min(height + down, height) if abs(right) < width else 0):
+            target = (image * height + row) * width + max(right, 0)
+            source = (image * height + row - down) * width + max(-right, 0)
+            _copy_run(
+                v.at(out, target * channels), v.at(x, source * channels), (width - abs(right)) * channels
+            )
+
+
+def pool(
+    out: Floats,
+    x: Floats,
+    starts: Table,
+    windows: Int,
+    taps: Table,
+    size: Int,
+    channels: Int,
+    is_max: Int,
+    part: Int,
+    parts: Int,
+) -> None:
+    """The maximum or the sum of each window."""
+    for window in range(*v.share(windows, LANES, part, parts)):
+        for c in range(0, channels, LANES):
+            source, count = v.at(x, starts[window] + c), channels - c
+            result = v.load_some(source, 0, count)
+            for tap in range(1, size):
+                value = v.load_some(source, taps[tap], count)
+                result = v.maximum(result, value) if is_max else v.add(result, value)
+            v.store_some(out, window * channels + c, count, result)
+
+
+def unpool(
+    out: Floats, grad: Floats, x: Floats, y: Floats, starts: Table, images: Int, windows: Int, image_size: Int,
+    taps: Table, size: Int, channels: Int, is_max: Int, overlaps: Int, tiles: Int, part: Int, parts: Int,
+) -> None:  # fmt: skip
+    """Give each window's gradient to all its places or, if `is_max`, to the first where `x` equals `y`."""
+    for image in range(*v.share(images, 1, part, parts)):
+        for i in range(0, 0 if tiles else image_size, LANES):  # unless the windows cover each place just once
+            v.store_some(out, image * image_size + i, image_size - i, v.splat(0.0))
+        for window in range(image * windows, (image + 1) * windows):
+            for c in range(0, channels, LANES):
+                count, left = channels - c, v.load_some(grad, window * channels + c, channels - c)
+                best = v.load_some(y, window * channels + c, count) if is_max else left
+                for tap in range(size):
+                    place, given = starts[window] + taps[tap] + c, left
+                    if is_max:
+                        given = v.multiply(left, v.equal(v.load_some(x, place, count), best))
+                        left = v.subtract(left, given)
+                    v.store_some(
+                        out, place, count, v.add(given, v.load_some(out, place, count)) if overlaps else given
+                    )

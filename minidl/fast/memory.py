@@ -1,0 +1,85 @@
+"""Where a tape's arrays live."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from minidl.fast.elementwise import SLOT_BITS
+from minidl.fast.machine import ARENA
+from minidl.settings import Shape
+
+LINE = 64  # bytes in a cache line
+KEPT_BYTES = 256 << 20  # a larger workspace is freed after the call
+
+
+@dataclass(eq=False)
+class Buffer:
+    """`size` values that begin `start` bytes after the address in a slot. Temporary ones are in the arena."""
+
+    size: int = 0
+    slot: int = ARENA
+    start: int = 0
+
+
+class Place(NamedTuple):
+    """A position in a buffer, counted in values."""
+
+    buffer: Buffer
+    offset: int = 0
+
+    def word(self) -> int:
+        """As `elementwise.resolve` reads it."""
+        return (self.buffer.start + 4 * self.offset) << SLOT_BITS | self.buffer.slot
+
+
+def offsets(shape: Shape, strides: Shape) -> np.ndarray:
+    """A table of the offset of each element of an array with this shape and these strides, in C order."""
+    table = np.zeros(1, np.int32)
+    for size, stride in zip(shape, strides, strict=True):
+        table = np.add.outer(table, np.arange(size, dtype=np.int32) * stride).ravel()
+    return table
+
+
+def lay_out(uses: Sequence[Sequence[Buffer]]) -> int:
+    """Give the buffers that each call uses their starts, and return the bytes that they take in all.
+
+    A buffer takes the room of the last one of its size to fall out of use, which is likely still in cache.
+    """
+    last_use = {buffer: index for index, buffers in enumerate(uses) for buffer in buffers}
+    vacant: dict[int, list[int]] = defaultdict(list)
+    placed, end = set(), 0
+    for index, buffers in enumerate(uses):
+        for buffer in buffers:
+            if buffer not in placed:
+                placed.add(buffer)
+                if vacant[buffer.size]:
+                    buffer.start = vacant[buffer.size].pop()
+                else:
+                    buffer.start, end = end, end + (4 * buffer.size // LINE + 1) * LINE
+        for buffer in dict.fromkeys(buffers):
+            if last_use[buffer] == index:
+                vacant[buffer.size].append(buffer.start)
+    return end
+
+
+class Workspace(threading.local):
+    """Memory that each thread keeps from call to call. Kernels assume nothing of what is in it."""
+
+    kept = np.empty(0, np.uint8), 0
+
+    def take(self, size: int) -> tuple[np.ndarray, int]:
+        """An array that has room for `size` bytes at an aligned address, and that address."""
+        if len(self.kept[0]) >= size + LINE:
+            return self.kept
+        memory = np.empty(size + LINE, np.uint8)
+        taken = memory, -(-memory.ctypes.data // LINE) * LINE
+        if size <= KEPT_BYTES:
+            self.kept = taken
+        return taken
+
+
+arenas, scratches = Workspace(), Workspace()

@@ -1,0 +1,150 @@
+"""The compiled forms of `minidl.ops`: each describes its work to a kernel as tables of offsets."""
+
+from typing import Any
+
+from minidl.fast import images, products
+from minidl.fast.memory import offsets
+from minidl.fast.symbols import Symbol, product
+from minidl.fast.vectors import LANES
+from minidl.ops.images import Margins, window_counts
+from minidl.settings import Pair, Shape
+
+
+def _windows(x: Symbol, size: Shape, stride: Pair) -> tuple[Shape, Shape]:
+    """The shape, (n, down, across), and the strides of the windows' first pixels."""
+    image, row, column, _ = x.strides
+    return (len(x), *window_counts(x.shape[1:], size, stride)), (image, row * stride[0], column * stride[1])
+
+
+def _filled(like: Symbol, shape: Shape, value: float) -> Symbol:
+    result = like.tape.new(shape)
+    result[...] = value
+    return result
+
+
+def _expect(symbol: Symbol, shape: Shape) -> Symbol:
+    """The kernels check no index, so a wrong shape must stop here."""
+    if symbol.shape != shape or min(shape) < 1:
+        raise ValueError(f"Expected an array of shape {shape}, but got one of shape {symbol.shape}.")
+    return symbol.plain()
+
+
+def conv2d(x: Symbol, kernel: Symbol, bias: Symbol, stride: Pair) -> tuple[Symbol, Symbol]:
+    x, filters = x.plain(), kernel.shape[3]
+    kernel, bias = _expect(kernel, (*kernel.shape[:2], x.shape[3], filters)), _expect(bias, (filters,))
+    grid, steps = _windows(x, kernel.shape, stride)
+    y = x.tape.new((*grid, filters))
+    product(y, x, offsets(grid, steps), offsets(kernel.shape[:3], x.strides[1:]), kernel, filters, start=bias)
+    return y, x
+
+
+def conv2d_weight_grads(grad: Symbol, x: Symbol, kernel_shape: Shape, stride: Pair) -> tuple[Symbol, Symbol]:
+    height, width, channels, filters = kernel_shape
+    grid, steps = _windows(x, kernel_shape, stride)
+    grad, starts = _expect(grad, (*grid, filters)), offsets(grid, steps)
+    bias_grad = grad.sum(axis=(0, 1, 2))
+    if width * channels < 2 * LANES:
+        result = x.tape.new(kernel_shape)
+        product(result, x, offsets(kernel_shape[:3], x.strides[1:]), starts, grad, filters)
+        return result, bias_grad
+    # When a window's rows fill the vectors, put the gradient on the left, where its many zeros are skipped.
+    result = x.tape.new((filters, height * width * channels))
+    product(
+        result, grad, offsets((filters,), (1,)), offsets((len(starts),), (filters,)), x, width * channels,
+        layout=products.ALONG_M, b_rows=starts, segments=height, b_segment=x.strides[1], row_unit=products.TALL,
+    )  # fmt: skip
+    return result.T.reshape(kernel_shape), bias_grad
+
+
+def conv2d_input_grad(grad: Symbol, kernel: Symbol, shape: Shape, stride: Pair) -> Symbol:
+    height, width, channels, filters = kernel.shape
+    by_filter, result = kernel.reshape(-1, filters).T.plain(), _filled(grad, shape, 0)
+    (n, down, across), (image, row, column) = _windows(result, kernel.shape, stride)
+    grad = _expect(grad, (n, down, across, filters))
+    # Windows overlap, so they are taken down the columns, and threads get whole images.
+    order, pixels = (n, across, down), (grad.strides[0], grad.strides[2], grad.strides[1])
+    product(
+        result, grad, offsets(order, pixels), offsets((filters,), (1,)), by_filter, width * channels,
+        layout=products.ALONG_K, start=result, start_moves=1, out_rows=offsets(order, (image, column, row)),
+        segments=height, out_segment=result.strides[1], row_unit=down * across,
+    )  # fmt: skip
+    return result
+
+
+def _pool(x: Symbol, size: Pair, stride: Pair, is_max: bool) -> Symbol:
+    x = x.plain()
+    grid, steps = _windows(x, size, stride)
+    y, starts, taps = x.tape.new((*grid, x.shape[3])), offsets(grid, steps), offsets(size, x.strides[1:3])
+    x.tape.call(
+        images.pool, y.size * len(taps) // 4,
+        out=y, x=x, starts=starts, windows=len(starts), taps=taps, size=len(taps), channels=x.shape[3], is_max=is_max,
+    )  # fmt: skip
+    return y
+
+
+def _unpool(grad: Symbol, shape: Shape, size: Pair, stride: Pair, **maxima: Any) -> Symbol:
+    result = grad.tape.new(shape)
+    grid, steps = _windows(result, size, stride)
+    grad, taps = _expect(grad, (*grid, shape[3])), offsets(size, result.strides[1:3])
+    overlaps = any(
+        step < side and count > 1 for step, side, count in zip(stride, size, grid[1:], strict=True)
+    )
+    grad.tape.call(
+        images.unpool, result.size // 2,
+        out=result, grad=grad, starts=offsets(grid, steps), images=shape[0], windows=grid[1] * grid[2],
+        image_size=result.strides[0], taps=taps, size=len(taps), channels=shape[3], is_max=bool(maxima),
+        overlaps=overlaps, tiles=not overlaps and grad.size * len(taps) == result.size, **(maxima or {"x": 0, "y": 0}),
+    )  # fmt: skip
+    return result
+
+
+def max_pool(x: Symbol, size: Pair, stride: Pair) -> Symbol:
+    return _pool(x, size, stride, is_max=True)
+
+
+def max_pool_grad(grad: Symbol, x: Symbol, y: Symbol, size: Pair, stride: Pair) -> Symbol:
+    return _unpool(grad, x.shape, size, stride, x=x.plain(), y=_expect(y, grad.shape))
+
+
+def avg_pool(x: Symbol, size: Pair, stride: Pair) -> Symbol:
+    return _pool(x, size, stride, is_max=False) / (size[0] * size[1])
+
+
+def avg_pool_grad(grad: Symbol, shape: Shape, size: Pair, stride: Pair) -> Symbol:
+    return _unpool(grad / (size[0] * size[1]), shape, size, stride)
+
+
+def pad(x: Symbol, margins: Margins, value: float) -> Symbol:
+    (top, bottom), (left, right) = margins
+    n, height, width, channels = x.shape
+    result = _filled(x, (n, top + height + bottom, left + width + right, channels), value)
+    x.copy_to(result[:, top : top + height, left : left + width])
+    return result
+
+
+def shift(x: Symbol, by: Symbol) -> Symbol:
+    n, height, width, channels = x.shape
+    x, by, result = x.plain(), _expect(by, (n, 2)), _filled(x, x.shape, 0)
+    x.tape.call(
+        images.shift,
+        x.size // 2,
+        out=result,
+        x=x,
+        offsets=by,
+        images=n,
+        height=height,
+        width=width,
+        channels=channels,
+    )
+    return result
+
+
+def take(source: Symbol, rows: Symbol, shape: Shape) -> Symbol:
+    """The rows of `source` that the int32 numbers in `rows` name, as an array of this shape."""
+    result = source.tape.new(shape)
+    length = result.strides[0]
+    source.tape.call(
+        images.copy, result.size // 2,
+        out=result, out_starts=offsets(shape[:1], (length,)), x=source, x_starts=rows, x_unit=length, runs=shape[0], length=length,
+    )  # fmt: skip
+    return result

@@ -1,0 +1,270 @@
+"""The processor's vector registers, raw pointers and atomic counters, as functions that numba can call.
+
+Each function below emits an instruction or two of portable LLVM, which LLVM then maps onto this processor.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, TypeAlias
+
+import llvmlite.binding
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
+
+_FEATURES = numba.core.config.CPU_FEATURES or llvmlite.binding.get_host_cpu_features().flatten()
+_HAS = {feature[1:] for feature in _FEATURES.split(",") if feature.startswith("+")}
+#: How many floats a register holds, and how many registers there are.
+LANES = 16 if "avx512f" in _HAS else 8 if "avx" in _HAS else 4
+REGISTERS = 32 if _HAS & {"avx512f", "neon"} else 16
+
+_I32, INT64 = ir.IntType(32), ir.IntType(64)
+_VECTOR, _INTS, _MASK = (ir.VectorType(each, LANES) for each in (ir.FloatType(), _I32, ir.IntType(1)))
+_LANE_NUMBERS, _ZEROS = ir.Constant(_INTS, list(range(LANES))), ir.Constant(_VECTOR, None)
+
+
+class _VectorType(types.Type):
+    pass
+
+
+register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _VECTOR))
+
+# Annotations that stand for numba's types. A pointer is indexed like an array, with no check.
+Vector: TypeAlias = Annotated[Any, _VectorType("minidl.Vector")]
+Vectors: TypeAlias = Annotated[Any, types.CPointer(Vector.__metadata__[0])]
+Floats: TypeAlias = Annotated[Any, types.CPointer(types.float32)]
+Table: TypeAlias = Annotated[Any, types.CPointer(types.int32)]
+Words: TypeAlias = Annotated[Any, types.CPointer(types.int64)]
+Int: TypeAlias = Annotated[Any, types.int64]
+Float: TypeAlias = Annotated[Any, types.float32]
+
+#: Compiles a function that only other compiled functions call.
+compiled: Callable[[Callable[..., Any]], Any] = numba.njit(
+    error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False
+)
+
+
+def numba_type(annotation: Any) -> Any:
+    """The numba type that one of the annotations above stands for."""
+    return annotation.__metadata__[0] if annotation else types.void
+
+
+def instruction(emit: Callable[..., Any]) -> Any:
+    """Make `emit(builder, *values)` callable from compiled code, with the types that it is annotated with."""
+    signature = inspect.signature(emit)
+    takes = [numba_type(parameter.annotation) for parameter in list(signature.parameters.values())[1:]]
+    gives = numba_type(signature.return_annotation)
+
+    @functools.wraps(emit)
+    def typed(*_: Any) -> Any:
+        return gives(*takes), lambda context, b, _, values: emit(b, *values) or context.get_dummy_value()
+
+    return intrinsic(typed)
+
+
+def _call(b: Any, name: str, gives: Any, *values: Any) -> Any:
+    kind = ir.FunctionType(gives, [value.type for value in values])
+    return b.call(cgutils.get_or_insert_function(b.module, kind, f"llvm.{name}"), values)
+
+
+def _spread(b: Any, value: Any) -> Any:
+    empty = ir.Constant(ir.VectorType(value.type, LANES), None)
+    return b.shuffle_vector(b.insert_element(empty, value, _I32(0)), empty, ir.Constant(_INTS, None))
+
+
+def _first(b: Any, count: Any) -> Any:
+    limited = b.trunc(_call(b, "smin.i64", INT64, count, INT64(LANES)), _I32)
+    return b.icmp_signed("<", _LANE_NUMBERS, _spread(b, limited))
+
+
+def _place(b: Any, pointer: Any, index: Any, kind: Any = _VECTOR) -> Any:
+    return b.bitcast(b.gep(pointer, [index]), kind.as_pointer())
+
+
+@intrinsic
+def at(_: Any, pointer: Any, index: Any) -> Any:
+    """The pointer `index` elements further on."""
+    return pointer(pointer, types.int64), lambda _, b, __, values: b.gep(values[0], [values[1]])
+
+
+@instruction
+def floats(b: Any, address: Int) -> Floats:
+    return b.inttoptr(address, ir.FloatType().as_pointer())
+
+
+@instruction
+def words(b: Any, address: Int) -> Words:
+    return b.inttoptr(address, INT64.as_pointer())
+
+
+@instruction
+def registers(b: Any) -> Vectors:
+    """Room for vectors. It ends up in registers, provided that every index into it unrolls to a constant."""
+    return cgutils.alloca_once(b, _VECTOR, size=REGISTERS)
+
+
+@instruction
+def splat(b: Any, value: Float) -> Vector:
+    return _spread(b, value)
+
+
+@instruction
+def load(b: Any, source: Floats, index: Int) -> Vector:
+    return b.load(_place(b, source, index), align=4)
+
+
+@instruction
+def store(b: Any, target: Floats, index: Int, value: Vector) -> None:
+    b.store(value, _place(b, target, index), align=4)
+
+
+@instruction
+def load_some(b: Any, source: Floats, index: Int, count: Int) -> Vector:
+    """The first `count` lanes, and zeros. Memory beyond them is not touched."""
+    name = f"masked.load.v{LANES}f32.p0"
+    return _call(b, name, _VECTOR, _place(b, source, index), _I32(4), _first(b, count), _ZEROS)
+
+
+@instruction
+def store_some(b: Any, target: Floats, index: Int, count: Int, value: Vector) -> None:
+    name = f"masked.store.v{LANES}f32.p0"
+    _call(b, name, ir.VoidType(), value, _place(b, target, index), _I32(4), _first(b, count))
+
+
+def _binary(emit: Callable[[Any, Any, Any], Any]) -> Any:
+    def binary(b: Any, x: Vector, y: Vector) -> Vector:
+        return emit(b, x, y)
+
+    return instruction(binary)
+
+
+def _unary(emit: Callable[[Any, Any], Any]) -> Any:
+    def unary(b: Any, x: Vector) -> Vector:
+        return emit(b, x)
+
+    return instruction(unary)
+
+
+def _comparison(symbol: str) -> Any:
+    return _binary(lambda b, x, y: b.select(b.fcmp_ordered(symbol, x, y), ir.Constant(_VECTOR, 1.0), _ZEROS))
+
+
+def _bits(b: Any, x: Any) -> Any:
+    return b.bitcast(x, _INTS)
+
+
+add, subtract, multiply, divide = (
+    _binary(getattr(ir.IRBuilder, f)) for f in ("fadd", "fsub", "fmul", "fdiv")
+)
+sqrt, absolute, floor = (
+    _unary(lambda b, x, name=name: _call(b, f"{name}.v{LANES}f32", _VECTOR, x))  # type: ignore[misc]
+    for name in ("sqrt", "fabs", "floor")
+)
+# These give 1 or 0.
+greater, greater_equal, equal = (_comparison(symbol) for symbol in (">", ">=", "=="))
+# A NaN in the first argument is passed on, so that divergence shows.
+maximum = _binary(lambda b, x, y: b.select(b.fcmp_ordered(">", y, x), y, x))
+minimum = _binary(lambda b, x, y: b.select(b.fcmp_ordered("<", y, x), y, x))
+either = _binary(lambda b, x, y: b.bitcast(b.or_(_bits(b, x), _bits(b, y)), _VECTOR))
+# A float's bits as a number are 2**23 * (exponent + 127) plus a fraction: the start of exp and of log.
+bits_of = _unary(lambda b, x: b.sitofp(_bits(b, x), _VECTOR))
+with_bits = _unary(lambda b, x: b.bitcast(b.fptosi(x, _INTS), _VECTOR))
+zip_low, zip_high = (
+    _binary(
+        lambda b, x, y, first=first: b.shuffle_vector(  # type: ignore[misc]
+            x, y, ir.Constant(_INTS, [first + i // 2 + i % 2 * LANES for i in range(LANES)])
+        )
+    )
+    for first in (0, LANES // 2)
+)
+
+
+@instruction
+def multiply_add(b: Any, x: Vector, y: Vector, z: Vector) -> Vector:
+    return _call(b, f"fmuladd.v{LANES}f32", _VECTOR, x, y, z)
+
+
+@instruction
+def lane_sum(b: Any, x: Vector) -> Float:
+    half = LANES
+    while half := half // 2:
+        x = b.fadd(x, b.shuffle_vector(x, x, ir.Constant(_INTS, [i ^ half for i in range(LANES)])))
+    return b.extract_element(x, _I32(0))
+
+
+def _nonzero(b: Any, x: Any) -> tuple[Any, Any]:
+    mask = b.fcmp_unordered("!=", x, _ZEROS)
+    return mask, b.ctpop(b.zext(b.bitcast(mask, ir.IntType(LANES)), INT64))
+
+
+@instruction
+def count_nonzero(b: Any, x: Vector) -> Int:
+    return _nonzero(b, x)[1]
+
+
+@instruction
+def list_nonzero(b: Any, x: Vector, first: Int, target: Table) -> Int:
+    """Write `first + lane` for each lane that is not zero, and return how many. May write up to LANES."""
+    mask, count = _nonzero(b, x)
+    numbers = b.add(_LANE_NUMBERS, _spread(b, b.trunc(first, _I32)))
+    packed = _call(
+        b, f"experimental.vector.compress.v{LANES}i32", _INTS, numbers, mask, ir.Constant(_INTS, None)
+    )
+    b.store(packed, b.bitcast(target, _INTS.as_pointer()), align=4)
+    return count
+
+
+@instruction
+def atomic_read(b: Any, counter: Words) -> Int:
+    return b.load_atomic(counter, "acquire", 8, typ=INT64)
+
+
+@instruction
+def atomic_increment(b: Any, counter: Words) -> None:
+    b.atomic_rmw("add", counter, INT64(1), "acq_rel")
+
+
+@instruction
+def atomic_raise(b: Any, counter: Words, value: Int) -> Int:
+    """Raise the counter to at least `value`, and return what it was."""
+    return b.atomic_rmw("max", counter, value, "acq_rel")
+
+
+def switch(functions: Sequence[Any]) -> Any:
+    """A jump table: `call(number, arguments)` runs `functions[number](*arguments)`."""
+
+    def call(_: Any, number: Any, arguments: Any) -> Any:
+        def emit(context: Any, b: Any, _: Any, values: Any) -> Any:
+            after = b.append_basic_block()
+            table = b.switch(values[0], after)
+            for case, function in enumerate(functions):
+                table.add_case(INT64(case), block := b.append_basic_block())
+                b.position_at_end(block)
+                kind = numba.typeof(function)
+                signature = kind.get_call_type(context.typing_context, tuple(arguments), {})
+                context.get_function(kind, signature)(b, cgutils.unpack_tuple(b, values[1]))
+                b.branch(after)
+            b.position_at_end(after)
+            return context.get_dummy_value()
+
+        return types.void(types.int64, arguments), emit
+
+    return intrinsic(call)
+
+
+@compiled
+def share(count: Int, unit: Int, part: Int, parts: Int) -> tuple[Int, Int]:
+    """Where one of `parts` equal shares of `count` things starts and ends, in whole `unit`s."""
+    if parts == 1:
+        return 0, count
+    units = (count + unit - 1) // unit
+    return min(units * part // parts * unit, count), min(units * (part + 1) // parts * unit, count)
+
+
+@instruction
+def same(b: Any, first: Floats, second: Floats) -> Int:
+    """Whether two pointers are equal."""
+    return b.zext(b.icmp_unsigned("==", first, second), INT64)
