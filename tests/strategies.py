@@ -1,0 +1,196 @@
+"""Random layers, losses and arrays, found and configured without a list of classes.
+
+Settings are drawn by the name of the constructor's argument, and a fitting input is found by trying.
+"""
+
+import inspect
+from dataclasses import dataclass
+
+import numpy as np
+from hypothesis import reject
+from hypothesis import strategies as st
+
+import minidl
+from minidl import Conv2D, Dense, Flatten, Layer, Loss, Sequential, Tanh
+
+
+def public(base):
+    """Every subclass of `base` that `minidl` exports."""
+    exported = [getattr(minidl, name) for name in minidl.__all__]
+    return [
+        each for each in exported if inspect.isclass(each) and issubclass(each, base) and each is not base
+    ]
+
+
+LAYERS, LOSSES = public(Layer), public(Loss)
+SEEDS = st.integers(0, 2**32 - 1)
+SIZES = st.integers(1, 5) | st.sampled_from([8, 9, 17])  # to both sides of a vector register's width
+PAIRS = st.integers(1, 3) | st.tuples(st.integers(1, 4), st.integers(1, 4))
+BY_NAME = {
+    "units": SIZES,
+    "filters": SIZES,
+    "count": st.integers(1, 6),
+    "kernel_size": PAIRS,
+    "size": PAIRS,
+    "stride": PAIRS,
+    "padding": st.sampled_from(["valid", "same"]),
+    "shape": st.sampled_from([-1, (-1, 1), (2, -1), (1, -1, 2)]),
+    "pixels": st.integers(0, 2),
+    "rate": st.sampled_from([0.3, 0.0, 0.6]),
+    "slope": st.sampled_from([0.2, 0.0, 0.01]),
+    "eps": st.sampled_from([1e-2, 0.5]),
+    "lr_scale": st.sampled_from([1.0, 0.5, 0.0]),
+    "layers": st.deferred(
+        lambda: st.lists(st.sampled_from(LAYERS).flatmap(instances), min_size=1, max_size=2)
+    ),
+    "delta": st.sampled_from([0.3, 1.0, 2.5]),
+    "label_smoothing": st.sampled_from([0.0, 0.2]),
+    "class_weight": st.sampled_from([None, {0: 3.0}, {0: 0.5, 1: 2.0}]),
+    "pos_weight": st.sampled_from([1.0, 2.5]),
+    "from_logits": st.booleans(),
+}
+
+
+@st.composite
+def instances(draw, cls):
+    """An instance of a layer or loss class, with random settings."""
+    settings = {}
+    for name, argument in inspect.signature(cls).parameters.items():
+        if name in BY_NAME:
+            settings[name] = draw(SIZES if argument.annotation is int and name == "size" else BY_NAME[name])
+        else:
+            assert argument.default is not argument.empty, f"Add {name!r}, of {cls.__name__}, to BY_NAME."
+    return cls(**settings)
+
+
+def randomize(layer, rng):
+    """Move every weight and running statistic off its starting value, at which mistakes can hide."""
+    for part in layer.state():
+        if part.trainable:
+            part.value += rng.normal(0, 0.2, part.value.shape)
+        else:
+            part.value += rng.uniform(0.1, 1, part.value.shape)
+
+
+def fitted(layers, shape, rng):
+    """A float64 model of copies of these layers with random weights, or None if they refuse the shape."""
+    model = Sequential(layers, dtype="float64", seed=int(rng.integers(2**32))).copy()
+    try:
+        model.build_for(shape)
+    except ValueError:
+        return None
+    # Indices can only come first: no other layer gives whole numbers.
+    leaves = [layer for layer in model.walk() if not hasattr(layer, "layers")]
+    if any(layer.takes_indices for layer in leaves[1:]):
+        return None
+    randomize(model, rng)
+    return model
+
+
+def in_float32(model):
+    """A float32 model with the same layers, weights and random state."""
+    twin = model.copy()
+    for layer in twin.walk():
+        layer.dtype = None
+    twin.prepare(twin.input_shape, twin.rng, np.float32)
+    return twin
+
+
+@dataclass
+class Case:
+    """A built float64 model, a batch that it takes, and the mode to run it in."""
+
+    model: Sequential
+    x: np.ndarray
+    training: bool
+    seed: int
+
+    def __repr__(self):
+        return f"Case({self.model!r}, x of shape {self.x.shape}, training={self.training}, seed={self.seed})"
+
+
+@st.composite
+def cases(draw, stacks, ties=True):
+    """A `Case` of the layers that `stacks` draws, less any that cannot follow those before it."""
+    layers, seed = draw(stacks), draw(SEEDS)
+    rng = np.random.default_rng(seed)
+    height, width, channels = draw(st.integers(1, 7)), draw(st.integers(1, 7)), draw(SIZES)
+    shapes = draw(st.permutations([(height, width, channels), (width, channels), (channels,)]))
+    model, kept = None, []
+    for layer in layers:
+        if longer := next(filter(None, (fitted([*kept, layer], shape, rng) for shape in shapes)), None):
+            model, kept = longer, [*kept, layer]
+    if model is None:
+        reject()
+    shape = (draw(st.integers(3, 6)), *model.input_shape)
+    if model.takes_indices:
+        x = rng.integers(next(each.count for each in model.walk() if hasattr(each, "count")), size=shape)
+    elif ties and draw(st.booleans()):
+        x = rng.integers(-1, 3, shape)  # tied maxima, and zeros for ReLU's kink
+    else:
+        x = rng.standard_normal(shape)
+    return Case(model, x.astype(np.float32).astype(np.float64), draw(st.booleans()), seed)
+
+
+def cases_of(cls, ties=True):
+    """Cases of one layer of this class."""
+    return cases(instances(cls).map(lambda layer: [layer]), ties)
+
+
+def sandwiched(case):
+    """The case between learning layers, so that its input's gradient reaches a weight."""
+    shape, rng = case.model.input_shape, np.random.default_rng(case.seed)
+    if case.model.takes_indices:
+        before = []
+    elif len(shape) == 3:
+        before = [Conv2D(shape[-1], 2, padding="same")]
+    else:
+        before = [Flatten(), Dense(int(np.prod(shape))), minidl.Reshape(shape)]
+    layers = [*before, *case.model, Flatten(), Dense(4), Tanh(), Dense(3)]
+    model = Sequential(layers, input_shape=shape, dtype="float64", seed=case.seed)
+    for layer in before:
+        randomize(layer, rng)
+    return Case(model, case.x, case.training, case.seed)
+
+
+@st.composite
+def loss_cases(draw, cls):
+    """A loss, the layers that a model must end in to suit it, and scores and targets that it takes."""
+    loss, rng = draw(instances(cls)), np.random.default_rng(draw(SEEDS))
+    rows, width = draw(st.integers(1, 6)), draw(SIZES)
+    scores = 2 * rng.standard_normal((rows, width))
+    head = [] if getattr(loss, "from_logits", True) else [loss.activation()]
+    candidates = [
+        rng.standard_normal((rows, width)),
+        rng.random((rows, width)),
+        rng.integers(2, size=(rows, width)),
+        rng.dirichlet(np.ones(width), rows),
+        rng.integers(width, size=rows),
+    ]
+    for i in draw(st.permutations(range(len(candidates)))):
+        try:
+            loss.check_targets(candidates[i], (width,))
+        except ValueError:
+            continue
+        return loss, head, scores, candidates[i], draw(st.sampled_from([None, rng.uniform(0.1, 2, rows)]))
+    reject()
+
+
+def both_passes(model, x, training=False, seed=0):
+    """The outputs, the upstream gradient, and the gradients of the input and parameters, by the open loop."""
+    ctx = minidl.Context(training, seed).child(0, model)
+    x = x.astype(model.dtype)
+    x.flags.writeable = False
+    y = model.forward(x, ctx)
+    upstream = np.random.default_rng(seed).standard_normal(y.shape).astype(model.dtype)
+    upstream.flags.writeable = False
+    return y, upstream, [model.backward(upstream, ctx), *(each.grad for each in model.parameters())]
+
+
+def assert_close(got, expected, tolerance):
+    """Each array has the expected shape, and is within `tolerance` of its largest value, or of 1."""
+    assert len(got) == len(expected)
+    for i, (ours, theirs) in enumerate(zip(got, expected, strict=True)):
+        assert np.shape(ours) == np.shape(theirs)
+        atol = tolerance * max(1, np.abs(theirs).max())
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=atol, equal_nan=False, err_msg=f"array {i}")

@@ -1,0 +1,299 @@
+"""Values, gradients and whole trajectories against PyTorch."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from strategies import (
+    LAYERS,
+    LOSSES,
+    assert_close,
+    both_passes,
+    cases_of,
+    in_float32,
+    loss_cases,
+    public,
+    sandwiched,
+)
+
+import minidl
+from minidl import (
+    SGD,
+    Adam,
+    AdamW,
+    BatchNorm,
+    Context,
+    CosineDecay,
+    CrossEntropy,
+    Dense,
+    OneCycle,
+    QuadraticCost,
+    RMSprop,
+    Sequential,
+    Softmax,
+    StepDecay,
+    Tanh,
+)
+
+torch = pytest.importorskip("torch")
+F, schedulers = torch.nn.functional, torch.optim.lr_scheduler
+
+
+class Twin:
+    """A minidl model's arithmetic in PyTorch, in float64. Each method is named after the layer it mirrors."""
+
+    def __init__(self, model, training=False, rng=0):
+        self.model, self.training, self.ctx = model, training, Context(training, rng)
+        self.tensors = {
+            part: torch.tensor(part.value, requires_grad=part.trainable) for part in model.state()
+        }
+        self.parameters = [self.tensors[parameter] for parameter in model.parameters()]
+
+    def __call__(self, x, layer=None, frozen=False):
+        layer = self.model if layer is None else layer
+        self.frozen = frozen or layer.lr_scale == 0
+        own = [self.tensors[part] for _, part in layer.parts() if isinstance(part, minidl.Parameter)]
+        return getattr(self, type(layer).__name__)(torch.as_tensor(x), layer, *own)
+
+    def Sequential(self, x, layer):
+        frozen = self.frozen
+        for inner in layer.layers:
+            x = self(x, inner, frozen)
+        return x
+
+    def Residual(self, x, layer):
+        return x + self.Sequential(x, layer)
+
+    def Dense(self, x, layer, weights, bias):
+        return F.linear(x, weights.T, bias)
+
+    def Conv2D(self, x, layer, weights, bias):
+        return F.conv2d(padded(x, layer), weights.permute(3, 2, 0, 1), bias, layer.stride).movedim(1, -1)
+
+    def MaxPool2D(self, x, layer):
+        return F.max_pool2d(padded(x, layer, -math.inf), layer.size, layer.stride).movedim(1, -1)
+
+    def AvgPool2D(self, x, layer):
+        total, count = (F.avg_pool2d(padded(a, layer), layer.size, layer.stride) for a in (x, x * 0 + 1))
+        return (total / count).movedim(1, -1)
+
+    def GlobalAvgPool2D(self, x, layer):
+        return F.adaptive_avg_pool2d(x.movedim(-1, 1), 1).flatten(1)
+
+    def Flatten(self, x, layer):
+        return x.flatten(1)
+
+    def Reshape(self, x, layer):
+        return x.reshape(len(x), *layer.shape)
+
+    def Embedding(self, x, layer, weights):
+        return F.embedding(x.long(), weights)
+
+    def BatchNorm(self, x, layer, scale, offset, mean, variance, steps):
+        rows, learning = x.reshape(-1, x.shape[-1]), self.training and not self.frozen
+        return F.batch_norm(rows, mean, variance, scale, offset, learning, eps=layer.eps).reshape(x.shape)
+
+    def LayerNorm(self, x, layer, scale, offset):
+        return F.layer_norm(x, x.shape[-1:], scale, offset, layer.eps)
+
+    def Standardize(self, x, layer, mean, spread, rows_seen):
+        return (x - mean) / spread
+
+    def Dropout(self, x, layer):
+        if not self.training:
+            return x
+        return x * torch.tensor(self.ctx.uniform(x.shape) >= layer.rate) / (1 - layer.rate)
+
+    def RandomShift(self, x, layer):
+        if not self.training:
+            return x
+        reach, (_, height, width, _) = layer.pixels, x.shape
+        corners = 2 * reach - (self.ctx.uniform((len(x), 2)) * (2 * reach + 1)).astype(int)
+        framed = F.pad(x, (0, 0, reach, reach, reach, reach))
+        return torch.stack([framed[n, i : i + height, j : j + width] for n, (i, j) in enumerate(corners)])
+
+    def Sigmoid(self, x, layer):
+        return x.sigmoid()
+
+    def Softmax(self, x, layer):
+        return x.softmax(-1)
+
+    def Tanh(self, x, layer):
+        return x.tanh()
+
+    def ReLU(self, x, layer):
+        return x.relu()
+
+    def LeakyReLU(self, x, layer):
+        return F.leaky_relu(x, layer.slope)
+
+    def GELU(self, x, layer):
+        return F.gelu(x, approximate="tanh")
+
+
+def padded(x, layer, value=0.0):
+    """Channels first, and with Keras's "same" margins, which PyTorch has only for a stride of 1."""
+    margins = []
+    for length, size, stride in zip(x.shape[1:3], layer.size, layer.stride, strict=True):
+        total = max((math.ceil(length / stride) - 1) * stride + size - length, 0) * (layer.padding == "same")
+        margins = [total // 2, total - total // 2, *margins]
+    return F.pad(x.movedim(-1, 1), margins, value=value)
+
+
+def torch_loss(loss, scores, targets, sample_weight=None):
+    """The loss of the scores before any final activation."""
+    targets = torch.tensor(targets)
+    weights = torch.tensor(np.ones(len(targets)) if sample_weight is None else sample_weight)
+    if not isinstance(loss, CrossEntropy):
+        targets = targets.double().reshape(scores.shape)
+    match type(loss).__name__:
+        case "MeanSquaredError":
+            losses = F.mse_loss(scores, targets, reduction="none")
+        case "QuadraticCost":
+            losses = F.mse_loss(scores, targets, reduction="none").sum(1) / 2
+        case "MeanAbsoluteError":
+            losses = F.l1_loss(scores, targets, reduction="none")
+        case "Huber":
+            losses = F.huber_loss(scores, targets, reduction="none", delta=loss.delta)
+        case "BinaryCrossEntropy":
+            positive = scores.new_tensor(loss.pos_weight)
+            losses = F.binary_cross_entropy_with_logits(
+                scores, targets, pos_weight=positive, reduction="none"
+            )
+        case "CrossEntropy":
+            rows = F.one_hot(targets, scores.shape[1]).double() if targets.ndim == 1 else targets.double()
+            losses = F.cross_entropy(scores, rows, label_smoothing=loss.label_smoothing, reduction="none")
+            by_class = [(loss.class_weight or {}).get(c, 1.0) for c in range(scores.shape[1])]
+            weights = weights * (rows @ rows.new_tensor(by_class))
+    return losses.reshape(len(scores), -1).mean(1) @ weights / weights.sum()
+
+
+def arrays(tensors):
+    return [tensor.detach().numpy() for tensor in tensors]
+
+
+def gradients(value, tensors):
+    return arrays(torch.autograd.grad(value, tensors, materialize_grads=True))
+
+
+@pytest.mark.parametrize("cls", LAYERS)
+@settings(max_examples=20)
+@given(data=st.data())
+def test_layer_in_float64(cls, data):
+    case = data.draw(cases_of(cls))
+    twin, x = Twin(case.model, case.training, case.seed), torch.tensor(case.x, requires_grad=True)
+    y, upstream, grads = both_passes(case.model, case.x, case.training, case.seed)
+    theirs = twin(x)
+    expected = gradients((theirs * torch.tensor(upstream)).sum(), [x, *twin.parameters])
+    assert_close([y, *grads], [*arrays([theirs]), *expected], 1e-11)
+
+
+@pytest.mark.parametrize("cls", LAYERS)
+@settings(max_examples=6)
+@given(data=st.data())
+def test_layer_in_a_float32_model(cls, backend, data):
+    case = sandwiched(data.draw(cases_of(cls, ties=False)))
+    model, y = in_float32(case.model), np.random.default_rng(case.seed).standard_normal((len(case.x), 3))
+    twin = Twin(case.model, case.training, case.model.rng)
+    expected = gradients(torch_loss(QuadraticCost(), twin(case.x), y), twin.parameters)
+    assert_close(model.gradients(case.x, y, loss=QuadraticCost(), training=case.training), expected, 2e-5)
+    assert_close([model.predict(case.x)], arrays([Twin(case.model)(case.x)]), 2e-5)
+
+
+@pytest.mark.parametrize("cls", LOSSES)
+@settings(max_examples=12)
+@given(data=st.data())
+def test_loss_in_a_model(cls, backend, data):
+    loss, head, x, targets, weights = data.draw(loss_cases(cls))
+    exact = Sequential([Dense(x.shape[1]), *head], input_shape=x.shape[1:], dtype="float64", seed=0)
+    twin = Twin(exact[:1])
+    value = torch_loss(loss, twin(x), targets, weights)
+    expected = [value.item(), *gradients(value, twin.parameters)]
+    assert loss(exact.predict(x), targets, weights)[0] == pytest.approx(value.item(), rel=1e-10)
+    for model, tolerance in ((exact, 1e-12), (in_float32(exact), 2e-5)):
+        figures = model.evaluate(x, targets, loss=loss, sample_weight=weights)
+        grads = model.gradients(x, targets, loss=loss, sample_weight=weights)
+        assert_close([figures["loss"], *grads], expected, tolerance)
+
+
+def test_class_weights_on_labels_are_pytorchs():
+    scores, labels, weights = np.random.default_rng(0).standard_normal((5, 3)), [0, 2, 2, 1, 0], [3, 1, 0.5]
+    tensor = torch.tensor(scores, requires_grad=True)
+    value = F.cross_entropy(tensor, torch.tensor(labels), weight=tensor.new_tensor(weights))
+    ours = CrossEntropy(class_weight=weights, from_logits=True)(scores, labels)
+    assert_close(ours, [value.item(), *gradients(value, [tensor])], 1e-12)
+
+
+def test_batch_norm_averages_ten_batches_and_then_follows_pytorch():
+    model = Sequential([BatchNorm()], input_shape=(3,), dtype="float64")
+    theirs = torch.nn.BatchNorm1d(3, momentum=None).double()  # None is a plain average
+    for step, x in enumerate(np.random.default_rng(0).normal(5, 2, (20, 6, 3))):
+        theirs.momentum = None if step < 10 else 0.1
+        got = [model.forward(x, model.context(training=True)), *model.get_weights()[2:]]
+        assert_close(got, arrays([theirs(torch.tensor(x)), theirs.running_mean, theirs.running_var]), 1e-12)
+
+
+STEPS, BATCH = 20, 8
+SCHEDULES = {
+    StepDecay(0.05, factor=0.5, steps=6): lambda optimizer: schedulers.StepLR(optimizer, 6, 0.5),
+    CosineDecay(0.05, steps=STEPS): lambda optimizer: schedulers.CosineAnnealingLR(optimizer, STEPS),
+    OneCycle(0.05, steps=STEPS): lambda optimizer: schedulers.OneCycleLR(
+        optimizer, 0.05, STEPS, cycle_momentum=False
+    ),
+    OneCycle(0.05, warmup=0.42, steps=STEPS): lambda optimizer: schedulers.OneCycleLR(
+        optimizer, 0.05, STEPS, pct_start=0.42, cycle_momentum=False
+    ),
+}
+RECIPES = [
+    *((cls, {}) for cls in public(minidl.Optimizer)),
+    *((cls, {"lr": 0.02, "weight_decay": 0.1, "clip_norm": 0.5}) for cls in public(minidl.Optimizer)),
+    (SGD, {"lr": 0.1, "momentum": 0.9}),
+    (SGD, {"lr": 0.1, "momentum": 0.8, "nesterov": True, "weight_decay": 0.01, "clip_norm": 0.5}),
+    (Adam, {"lr": 0.01, "betas": (0.5, 0.9), "eps": 1e-3}),
+    (RMSprop, {"alpha": 0.8, "eps": 1e-3}),
+    *((AdamW, {"lr": schedule}) for schedule in SCHEDULES),
+]
+each_recipe = pytest.mark.parametrize(("cls", "options"), RECIPES, ids=[repr(c(**o)) for c, o in RECIPES])
+
+
+def trajectory(cls, options):
+    """An untrained float64 model, its data, and PyTorch's loss before and weights after each step."""
+    rng = np.random.default_rng(0)
+    x, y = rng.standard_normal((STEPS, BATCH, 5)), rng.integers(3, size=(STEPS, BATCH))
+    model = Sequential([Dense(7), Tanh(), Dense(3), Softmax()], input_shape=(5,), dtype="float64", seed=0)
+    model.loss, model.optimizer = CrossEntropy(), cls(**options)
+    twin, options = Twin(model[:-1]), dict(options)
+    clip_norm, schedule = options.pop("clip_norm", None), SCHEDULES.get(options.get("lr"))
+    if schedule:
+        options["lr"] = options["lr"].lr
+    optimizer = getattr(torch.optim, cls.__name__)(twin.parameters, **options)
+    scheduler, steps = schedule and schedule(optimizer), []
+    for rows, labels in zip(x, y, strict=True):
+        optimizer.zero_grad()
+        value = F.cross_entropy(twin(rows), torch.tensor(labels))
+        value.backward()
+        if clip_norm:
+            torch.nn.utils.clip_grad_norm_(twin.parameters, clip_norm)
+        optimizer.step()
+        if scheduler:
+            scheduler.step()
+        steps.append([value.item(), *(array.copy() for array in arrays(twin.parameters))])
+    return model, x, y, steps
+
+
+@each_recipe
+def test_trajectory_in_float64(cls, options):
+    model, x, y, steps = trajectory(cls, options)
+    for rows, labels, expected in zip(x, y, steps, strict=True):
+        assert_close([model.train_step(rows, labels), *model.get_weights()], expected, 1e-11)
+
+
+@each_recipe
+def test_trajectory_through_float32_fit(cls, options, backend):
+    model, x, y, steps = trajectory(cls, options)
+    model = in_float32(model)
+    history = model.fit(x.reshape(-1, 5), y.ravel(), batch_size=BATCH, shuffle=False, verbose=False)
+    expected = [np.mean([step[0] for step in steps]), *steps[-1][1:]]
+    assert_close([history["loss"][0], *model.get_weights()], expected, 1e-5)
