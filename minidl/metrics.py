@@ -140,7 +140,8 @@ def r2(y_true: ArrayLike, y_pred: ArrayLike) -> float:
     if true.shape != predicted.shape:
         raise ValueError(f"y_true has shape {true.shape} but y_pred has shape {predicted.shape}.")
     missed, spread = ((true - predicted) ** 2).sum(0), ((true - true.mean(0)) ** 2).sum(0)
-    return float(1 - np.divide(missed, spread, out=np.sign(missed), where=spread > 0).mean())
+    varies = (spread > 0) & (true != true[0]).any(0)  # rounding gives a constant 0.1 a tiny spread
+    return float(1 - np.divide(missed, spread, out=np.sign(missed), where=varies).mean())
 
 
 #: The metrics that have names. For all of them, higher is better.

@@ -92,7 +92,7 @@ class OneCycle(Schedule):
     def __init__(
         self, peak: float, *, warmup: float = 0.3, epochs: int | None = None, steps: int | None = None
     ) -> None:
-        super().__init__(peak, epochs=epochs, steps=steps)
+        super().__init__(real("peak", peak, positive=True), epochs=epochs, steps=steps)
         self.peak, self.warmup = self.lr, real("warmup", warmup, below=1)
 
     def rate(self, step: float, length: int) -> float:

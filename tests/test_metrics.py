@@ -1,0 +1,101 @@
+"""Metrics against scikit-learn, in each form that they take classes in."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from strategies import SEEDS
+
+from minidl import metrics
+from minidl.metrics import accuracy, confusion_matrix, f1, precision, r2, recall
+
+
+@pytest.fixture(scope="module")
+def reference():
+    return pytest.importorskip("sklearn.metrics")
+
+
+def assert_same_scores(reference, ours, theirs, average):
+    assert accuracy(*ours) == pytest.approx(reference.accuracy_score(*theirs))
+    expected = reference.precision_recall_fscore_support(*theirs, average=average, zero_division=0)[:3]
+    assert (precision(*ours), recall(*ours), f1(*ours)) == pytest.approx(expected)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:sklearn")
+@settings(max_examples=60)
+@given(seed=SEEDS, rows=st.integers(1, 30), classes=st.integers(2, 6), one_hot=st.booleans())
+def test_scores_for_each_class(reference, seed, rows, classes, one_hot):
+    rng = np.random.default_rng(seed)
+    labels, scores = rng.integers(classes, size=rows), rng.standard_normal((rows, classes))
+    ours, theirs = (np.eye(classes)[labels] if one_hot else labels, scores), (labels, scores.argmax(axis=1))
+    assert_same_scores(reference, ours, theirs, "binary" if classes == 2 else "macro")
+    np.testing.assert_array_equal(
+        confusion_matrix(*ours), reference.confusion_matrix(*theirs, labels=range(classes))
+    )
+
+
+@pytest.mark.parametrize("dtype", [int, np.uint8, np.float32])
+def test_class_numbers(reference, dtype):
+    pair = np.random.default_rng(0).integers(30, size=(2, 500))  # 30 * 30 cells overflow a byte
+    assert_same_scores(reference, pair.astype(dtype), pair, "macro")
+    np.testing.assert_array_equal(confusion_matrix(*pair.astype(dtype)), reference.confusion_matrix(*pair))
+
+
+def test_probability_of_class_1(reference):
+    rng = np.random.default_rng(0)
+    labels, chances = rng.random(50) < 0.3, rng.random((50, 1))
+    assert_same_scores(reference, (labels, chances), (labels, chances[:, 0] > 0.5), "binary")
+
+
+def test_several_labels_a_row(reference):
+    true, chances = np.random.default_rng(0).random((2, 80, 3))
+    for predicted in (chances, chances > 0.5):
+        assert_same_scores(reference, (true > 0.6, predicted), (true > 0.6, chances > 0.5), "macro")
+
+
+@settings(max_examples=30)
+@given(seed=SEEDS, rows=st.integers(2, 30), outputs=st.integers(1, 3), mean=st.sampled_from([0, 1e6]))
+def test_r2(reference, seed, rows, outputs, mean):
+    true, error = np.random.default_rng(seed).standard_normal((2, rows, outputs))
+    true += mean
+    assert r2(true, true + error) == pytest.approx(reference.r2_score(true, true + error))
+
+
+def test_r2_neither_broadcasts_nor_wraps_around():
+    assert r2([1, 2, 3], [[1], [2], [3]]) == 1
+    assert r2(np.uint8([0, 200]), np.uint8([200, 0])) == -3
+
+
+@pytest.mark.parametrize("constant", [2, 0.1])
+def test_r2_of_a_constant_target(constant):
+    assert r2([constant] * 3, [constant] * 3) == 1
+    assert r2([constant] * 3, [constant, constant, 1]) == 0
+
+
+@pytest.mark.parametrize(
+    ("metric", "true", "predicted", "message"),
+    [
+        (accuracy, [0, 1], [0, 1, 1], r"\(2,\) but y_pred has shape \(3,\)"),
+        (accuracy, np.eye(2), np.ones((2, 3)), r"\(2, 2\) but y_pred has shape \(2, 3\)"),
+        (accuracy, [], [], "no rows"),
+        (f1, ["cat"], [0], "real numbers"),
+        (r2, [1, 2], [1, np.nan], r"y_pred\[1\] is nan"),
+        (r2, [1, 2], np.eye(2), "shape"),
+        (confusion_matrix, [-1, 0], [0, 0], "numbered from 0"),
+        (confusion_matrix, [10**6], [0], "at most 9,999"),
+        (confusion_matrix, [[1, 1]], [[0.9, 0.8]], "one class a row"),
+    ],
+)
+def test_bad_input_is_refused(metric, true, predicted, message):
+    with pytest.raises(ValueError, match=message):
+        metric(true, predicted)
+
+
+def test_each_metric_gets_a_name_of_its_own():
+    def loss(true, predicted):
+        return 0
+
+    found = metrics.named(["f1", f1, loss, lambda t, p: 1, lambda t, p: 2])
+    assert len(found) == 4 and found["f1"] is f1 and "loss" not in found
+    with pytest.raises(ValueError, match="one of accuracy"):
+        metrics.named("acc")
