@@ -1,0 +1,143 @@
+import runpy
+import sys
+
+import numpy as np
+import pytest
+
+pytest.importorskip("sklearn")
+
+from sklearn import datasets
+from sklearn.exceptions import NotFittedError
+from sklearn.impute import SimpleImputer
+from sklearn.model_selection import GridSearchCV, KFold, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency, parametrize_with_checks
+
+import minidl.sklearn
+from minidl import BatchNorm, Dense, Dropout, Embedding, Flatten, Sequential, Tanh
+from minidl.sklearn import Classifier, Regressor
+
+WINE = datasets.load_wine(return_X_y=True)  # its columns range from tenths to thousands
+FOLDS = KFold(3, shuffle=True, random_state=0)
+
+
+@parametrize_with_checks([Classifier(), Regressor()])
+def test_every_check_of_check_estimator_passes(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.parametrize("kind", [Classifier, Regressor])
+def test_dataframe_columns_are_checked(kind):
+    pytest.importorskip("pandas")
+    check_dataframe_column_names_consistency(kind.__name__, kind())
+
+
+@pytest.mark.parametrize(
+    ("kind", "data", "least"),
+    [
+        (Classifier, WINE, 0.95),
+        (Classifier, datasets.load_breast_cancer(return_X_y=True), 0.95),
+        (Regressor, datasets.load_diabetes(return_X_y=True, scaled=False), 0.4),
+        (Regressor, datasets.make_friedman2(300, noise=30, random_state=0), 0.97),
+    ],
+)
+def test_the_defaults_do_well_on_unscaled_tables(kind, data, least):
+    assert cross_val_score(kind(random_state=0), *data, cv=FOLDS).mean() > least
+
+
+def test_units_make_no_difference():
+    x, y = datasets.make_regression(60, 3, n_targets=2, random_state=0)
+    plain = Regressor(random_state=0, epochs=10).fit(x, y).predict(x)
+    far_x, far_y = 1.7e9 + 60 * x, 1e-6 * y + 5
+    far = Regressor(random_state=0, epochs=10).fit(far_x, far_y).predict(far_x)
+    np.testing.assert_allclose((far - 5) * 1e6, plain, atol=1e-3)
+
+
+@pytest.mark.parametrize("names", [["b", "a", "größe"], [7, -1, 1000], [True, False, True], [3.0, 1.0, 2.0]])
+def test_labels_come_back_as_they_were_given(names):
+    labels = np.array(names)[WINE[1]]
+    predicted = Classifier(random_state=0).fit(WINE[0], labels).predict(WINE[0])
+    assert predicted.dtype == labels.dtype
+    assert (predicted == labels).mean() > 0.98
+
+
+def test_a_dataframe_with_a_constant_column_and_categorical_labels():
+    pandas = pytest.importorskip("pandas")
+    table = pandas.DataFrame({"grams": [20, 25, 4000, 5000], "legs": 4, "purrs": [False, False, True, True]})
+    kinds = pandas.Series(["mouse", "mouse", "cat", "cat"], dtype="category")
+    assert Classifier(random_state=0).fit(table, kinds).predict(table).tolist() == kinds.tolist()
+
+
+def test_weights_decide_between_rows_that_disagree_across_many_batches():
+    x, y = np.zeros((600, 1)), np.arange(600) % 2
+    weights = np.where(y, 3, 1)
+    assert Regressor(random_state=0).fit(x, y, weights).predict([[0]])[0] == pytest.approx(0.75, abs=0.02)
+    shares = Classifier(random_state=0, weight_decay=0).fit(x, y, weights).predict_proba([[0]])
+    assert shares[0, 1] == pytest.approx(0.75, abs=0.02)
+
+
+def test_a_row_of_weight_zero_has_no_effect_even_on_the_scaling():
+    x, y = datasets.make_regression(30, 2, random_state=0)
+    clean = Regressor(random_state=0).fit(x, y)
+    weighted = Regressor(random_state=0).fit([*x, [1e9, 1e9]], [*y, 1e12], [1] * 30 + [0])
+    np.testing.assert_allclose(weighted.predict(x), clean.predict(x), rtol=1e-6)
+
+
+def test_every_fit_trains_a_fresh_copy_of_the_users_layers(backend):
+    x, y = WINE[0].astype(np.float32), WINE[1]
+    layers = [Dense(8), BatchNorm(), Tanh(), Dropout(0.1)]
+    estimator = Classifier(layers=layers, random_state=0, epochs=20)
+    first = estimator.fit(x, y).predict_proba(x)
+    estimator.fit(x[:100, :4], y[:100])
+    np.testing.assert_array_equal(estimator.fit(x, y).predict_proba(x), first)
+    assert first.dtype == np.float32
+    assert estimator.score(x, y) > 0.95
+    assert not any(layer.built for layer in layers)
+
+
+def test_built_layers_are_a_starting_point_and_may_be_frozen():
+    body = Sequential([Dense(30), Tanh()], input_shape=13, seed=0, lr_scale=0)
+    estimator = Classifier(layers=body, random_state=0).fit(*WINE)
+    np.testing.assert_array_equal(estimator.model_.get_weights()[0], body.get_weights()[0])
+    assert estimator.score(*WINE) > 0.95
+
+
+def test_unscaled_indices_reach_an_embedding():
+    x = np.arange(40).reshape(-1, 1) % 10
+    estimator = Classifier(layers=[Embedding(10, 4), Flatten()], scale=False, random_state=0)
+    assert estimator.fit(x, x[:, 0] % 2).score(x, x[:, 0] % 2) == 1
+
+
+def test_a_parallel_search_over_a_pipeline_equals_a_serial_one():
+    x, y = WINE[0].copy(), WINE[1]
+    x[::9, 2] = np.nan
+    grid = {"classifier__lr": [1e-7, 0.03], "classifier__layers": [None, [Dense(8), Tanh()]]}
+    pipeline = make_pipeline(SimpleImputer(), Classifier(random_state=0, epochs=20))
+    serial, parallel = (GridSearchCV(pipeline, grid, cv=FOLDS, n_jobs=jobs).fit(x, y) for jobs in (1, 2))
+    np.testing.assert_array_equal(*(search.cv_results_["mean_test_score"] for search in (serial, parallel)))
+    assert parallel.best_params_["classifier__lr"] == 0.03
+    assert parallel.best_score_ > 0.93
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"hidden": (8, 0)}, "Each size in hidden"),
+        ({"layers": [Tanh]}, r"write Tanh\(\)"),
+        ({"lr": 0}, "lr must be"),
+        ({"epochs": 0}, "epochs must be"),
+        ({"batch_size": 0.5}, "batch_size must be"),
+    ],
+)
+def test_bad_settings_are_refused_and_leave_the_estimator_unfitted(settings, message):
+    estimator = Classifier(**settings)
+    with pytest.raises(ValueError, match=message):
+        estimator.fit(*WINE)
+    with pytest.raises(NotFittedError):
+        estimator.predict(WINE[0])
+
+
+def test_a_missing_package_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "sklearn", None)
+    with pytest.raises(ImportError, match=r"pip install scikit-learn$"):
+        runpy.run_path(minidl.sklearn.__file__)
