@@ -104,6 +104,7 @@ class EarlyStopping(Monitor):
         self.patience, self.min_delta = whole("patience", patience, least=0), real("min_delta", min_delta)
         self.best_epoch: int | None = None
         self._best: Any = None
+        self._waited = 0
 
     def on_fit_begin(self, model: Sequential) -> None:
         self.lowest, self.best_epoch, self._best, self._waited = math.inf, None, None, 0
@@ -151,6 +152,9 @@ class Checkpoint(Monitor):
         self.path, self.best_only = Path(path).expanduser(), best_only
 
     def check(self, model: Sequential, names: list[str]) -> None:
+        from minidl.description import describe
+
+        describe(model)  # a layer that no file can hold is better found now than after an epoch
         folder = next(parent for parent in self.path.absolute().parents if parent.exists())
         if self.path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
             raise ValueError(f"Checkpoint cannot write a file at {self.path}.")

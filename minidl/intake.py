@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.random import Generator
 
-from minidl import validation
+from minidl import building, validation
 from minidl.losses import Loss
 from minidl.settings import real
 
@@ -37,6 +37,11 @@ class Data:
         if isinstance(rows, slice):
             taken.flags.writeable = False
         return taken
+
+    def subset(self, rows: np.ndarray) -> Data:
+        """A copy of a few examples, unweighted."""
+        assert self.targets is not None
+        return Data(self.dtype, self.x[rows], self.x_range, self.targets[rows])
 
     def shares(self, batches: np.ndarray) -> np.ndarray:
         """Each row's share of its batch's loss, for row numbers of shape (batches, size)."""
@@ -66,12 +71,14 @@ class Seen:
                 "target_columns": None | list() as target_columns,
                 "x_range": None | [float(), float()] as x_range,
                 "split": None | int() | "tail" as split,
-            }:
+            } if not isinstance(split, int) or split >= 0:
                 return cls(columns, target_columns, x_range and (x_range[0], x_range[1]), split)
         raise ValueError("its record of the training data is damaged")
 
     def with_names(self, x: Any, y: Any) -> Seen:
         """Knowing these tables' column names, if no earlier ones are known."""
+        if not hasattr(x, "columns") and not hasattr(y, "columns"):
+            return self
         columns = self.columns or validation.column_names(x)
         target_columns = self.target_columns or validation.column_names(y)
         return dataclasses.replace(self, columns=columns, target_columns=target_columns)
@@ -105,11 +112,12 @@ class Seen:
 def inputs(model: Sequential, x: Any, seen: Seen) -> Data:
     """Check `x`, and build the model for it if that is still to do."""
     x = validation.numeric_array("x", x, seen.columns)
-    x_range = validation.finite_range("x", x, model.dtype)
     if model.input_shape is None:
-        model.build_for(x.shape[1:])
-    else:
-        validation.check_row_shape(x, model.input_shape)
+        with building.undone_on_error(model):
+            model.build_for(x.shape[1:])
+            return inputs(model, x, seen)
+    x_range = validation.finite_range("x", x, model.dtype)
+    validation.check_row_shape(x, model.input_shape)
     for rows in validation.blocks(x) if x.size > validation.BLOCK_VALUES else [slice(None)]:
         model.check_input(x[rows])
     if seen.x_range is not None:

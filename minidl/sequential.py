@@ -2,14 +2,13 @@
 
 import copy
 import os
-import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from minidl import adapting, intake, scoring, summary, training, validation
+from minidl import adapting, building, intake, scoring, summary, training, validation
 from minidl import metrics as metric_functions
 from minidl.callbacks import Callback
 from minidl.history import History, html_table
@@ -17,14 +16,12 @@ from minidl.intake import Data, Seen
 from minidl.layers import Context, Layer, Parameter, Standardize
 from minidl.layers.containers import Chain
 from minidl.layers.normalization import Counter
-from minidl.losses import Loss
+from minidl.losses import LogLoss, Loss
 from minidl.metrics import Metric
 from minidl.optimizers import Optimizer
 from minidl.progress import Progress
 from minidl.runners import Runners, gradients_of
 from minidl.settings import Shape, instance, whole
-
-_BUILDING = threading.RLock()  # two threads may be the first to call predict
 
 
 class Sequential(Chain):
@@ -124,34 +121,34 @@ class Sequential(Chain):
             callbacks: See [`Callback`][minidl.Callback].
             verbose: Whether to show progress.
         """
-        loss, optimizer = (
-            self._required("loss", loss, Loss),
-            self._required("optimizer", optimizer, Optimizer),
-        )
+        loss = self._required("loss", loss, Loss)
+        optimizer = self._required("optimizer", optimizer, Optimizer)
         asked = self.metrics if metrics is None else metric_functions.named(metrics)
         wanted, epochs = scoring.metrics_for(loss, asked), whole("epochs", epochs)
         listed = callbacks if isinstance(callbacks, Iterable) else [callbacks] if callbacks else []
         hooks = [instance("A callback", callback, Callback) for callback in listed]
-        seen = self.seen.with_names(x, y)
-        seen = seen.with_split(shuffle, self.rng) if validation_split else seen
-        data = intake.examples(self, x, y, sample_weight, loss, seen)
-        rows, held = intake.hold_out(self, data, validation_data, validation_split, loss, seen)
-        size = len(rows) if batch_size is None else whole("batch_size", batch_size)
-        runs = training.batch_runs(
-            len(rows), size, self.runners.training(self, loss, bool(wanted)).plan.mixes_rows
-        )
-        steps_per_epoch = sum(steps for steps, _ in runs)
-        optimizer.check_schedule(steps_per_epoch)
-        names = [prefix + name for prefix in (["", "val_"] if held else [""]) for name in ("loss", *wanted)]
-        for callback in hooks:
-            callback.check(self, names)
+        with building.undone_on_error(self):
+            seen = self.seen.with_names(x, y)
+            data = intake.examples(self, x, y, sample_weight, loss, seen)
+            seen = seen.with_split(shuffle, self.rng) if validation_split else seen
+            rows, held = intake.hold_out(self, data, validation_data, validation_split, loss, seen)
+            size = len(rows) if batch_size is None else min(whole("batch_size", batch_size), len(rows))
+            plan = self.runners.training(self, loss, bool(wanted)).plan
+            if (isinstance(plan.loss, LogLoss) and not plan.loss.from_logits) or (
+                plan.mixes_rows and size < 2
+            ):
+                gradients_of(self, data.subset(rows[:size][:32]), loss, True)  # only a trial can refuse these
+            runs = training.batch_runs(len(rows), size, plan.mixes_rows)
+            steps_per_epoch = sum(steps for steps, _ in runs)
+            optimizer.check_schedule(steps_per_epoch)
+            names = [side + name for side in (["", "val_"] if held else [""]) for name in ("loss", *wanted)]
+            for callback in hooks:
+                callback.check(self, names)
 
         # Nothing was refused, so the model may now change.
         self.loss, self.optimizer, self.metrics, self.seen = loss, optimizer, asked, seen.with_range(data)
-        optimizer.position, optimizer.steps_per_epoch = (
-            optimizer.position_at(steps_per_epoch),
-            steps_per_epoch,
-        )
+        optimizer.position = optimizer.position_at(steps_per_epoch)
+        optimizer.steps_per_epoch = steps_per_epoch
         adapting.adapt(self, data, rows)
 
         def validate() -> dict[str, float]:
@@ -166,12 +163,13 @@ class Sequential(Chain):
         """Make one update on this batch with `self.loss` and `self.optimizer`. Returns the loss before it."""
         loss, optimizer = self._required("loss", None, Loss), self._required("optimizer", None, Optimizer)
         seen = self.seen.with_names(x, y)
-        data = intake.examples(self, x, y, sample_weight, loss, seen)
-        layers = self.runners.training(self, loss, False).plan.every_layer
-        if any(isinstance(layer, Standardize) and not layer.adapted for layer in layers):
-            raise ValueError("Standardize has not seen the data yet: call its .adapt(x) before train_step.")
-        rows = np.arange(len(data.x))
-        results = training.take_steps(self, data, rows[None], with_outputs=False)
+        with building.undone_on_error(self):
+            data = intake.examples(self, x, y, sample_weight, loss, seen)
+            layers = self.runners.training(self, loss, False).plan.every_layer
+            if any(isinstance(layer, Standardize) and not layer.adapted for layer in layers):
+                raise ValueError("Standardize has not seen the data yet: call its .adapt(x) first.")
+            rows = np.arange(len(data.x))
+            results = training.take_steps(self, data, rows[None], with_outputs=False)
         if results is None:
             raise training.DivergenceError.at(f"step {optimizer.steps + 1}")
         self.seen = seen.with_range(data)
@@ -189,12 +187,10 @@ class Sequential(Chain):
     ) -> dict[str, float]:
         """The loss and the metrics over all these rows. `loss` and `metrics` default to those of `fit`."""
         loss = self._required("loss", loss, Loss)
-        wanted = scoring.metrics_for(
-            loss, self.metrics if metrics is None else metric_functions.named(metrics)
-        )
-        return self._figures(
-            intake.examples(self, x, y, sample_weight, loss, self.seen), None, loss, wanted, batch_size
-        )
+        asked = self.metrics if metrics is None else metric_functions.named(metrics)
+        with building.undone_on_error(self):
+            data = intake.examples(self, x, y, sample_weight, loss, self.seen)
+            return self._figures(data, None, loss, scoring.metrics_for(loss, asked), batch_size)
 
     def predict(self, x: ArrayLike, *, batch_size: int | None = None) -> np.ndarray:
         """The outputs, `(n, ...)`, in a new array. Several threads may call this at once.
@@ -227,8 +223,10 @@ class Sequential(Chain):
         By default this is the loss that `evaluate` reports. `training` turns on dropout and batch statistics.
         """
         loss = self._required("loss", loss, Loss)
-        data = intake.examples(self, x, y, sample_weight, loss, self.seen)
-        return gradients_of(self, data, loss, training)
+        with building.undone_on_error(self):
+            return gradients_of(
+                self, intake.examples(self, x, y, sample_weight, loss, self.seen), loss, training
+            )
 
     def context(self, training: bool = False) -> Context:
         """A context for one `forward` and its `backward`, for a loop of your own."""
@@ -253,10 +251,7 @@ class Sequential(Chain):
         given = [
             validation.numeric_array(f"arrays[{i}]", np.asarray(a)[None])[0] for i, a in enumerate(arrays)
         ]
-        shapes, expected = (
-            [array.shape for array in given],
-            [parameter.value.shape for parameter in parameters],
-        )
+        shapes, expected = [array.shape for array in given], [each.value.shape for each in parameters]
         if shapes != expected:
             raise ValueError(
                 f"The model's weights have shapes {expected}, but the arrays have {shapes}. "
@@ -285,19 +280,9 @@ class Sequential(Chain):
 
     def build_for(self, input_shape: Shape) -> None:
         """Build the layers for rows of this shape. If they do not fit it, none is left half built."""
-        with _BUILDING:
-            if self.input_shape is not None:
-                return
-            before = [(layer, dict(vars(layer))) for layer in self.walk()]
-            rng = copy.deepcopy(self.rng)
-            try:
-                self.prepare(input_shape, rng, self.dtype)
-            except BaseException:
-                for layer, attributes in before:
-                    vars(layer).clear()
-                    vars(layer).update(attributes)
-                raise
-            self.rng = rng
+        with building.undone_on_error(self):
+            if self.input_shape is None:
+                self.prepare(input_shape, self.rng, self.dtype)
 
     def prepare(self, input_shape: Shape, rng: np.random.Generator, dtype: DTypeLike | None = None) -> Shape:
         shape = super().prepare(input_shape, rng, dtype)
@@ -305,6 +290,8 @@ class Sequential(Chain):
         return shape
 
     def saved_settings(self) -> dict[str, Any]:
+        if type(self).__init__ is not Sequential.__init__:
+            return self.settings()
         later = ("input_shape", "dtype", "loss", "optimizer")  # a model file sets these once the layers exist
         return {name: value for name, value in self.settings().items() if name not in later}
 

@@ -18,7 +18,8 @@ class Configurable:
     registry: ClassVar[dict[str, type["Configurable"]]] = {}
     #: Whether the class is one of minidl's own. A user's subclass of one is not.
     built_in: ClassVar[bool] = True
-    _arguments: dict[str, Any]
+    #: What a user's constructor was given, and whether it kept that as it was under the same name.
+    _arguments: dict[str, tuple[Any, bool]]
 
     def __init_subclass__(cls) -> None:
         cls.built_in = cls.__module__.startswith("minidl.")
@@ -38,11 +39,15 @@ class Configurable:
 
     def settings(self) -> dict[str, Any]:
         """The constructor's arguments by name, following later changes to attributes of the same name."""
-        arguments = getattr(self, "_arguments", {})
-        return {
-            name: arguments[name] if name in arguments else getattr(self, name)
-            for name in constructor_signature(type(self)).parameters
-        }
+        return {name: self._setting(name) for name in constructor_signature(type(self)).parameters}
+
+    def _setting(self, name: str) -> Any:
+        if name not in getattr(self, "_arguments", {}):
+            return getattr(self, name)
+        given, was_kept = self._arguments[name]
+        now = getattr(self, name, given) if was_kept else given
+        # Not a change of setting if, say, build has turned a starting value into a Parameter.
+        return now if isinstance(now, (type(given), int, float, str, Configurable)) else given
 
     def saved_settings(self) -> dict[str, Any]:
         """The settings that a model file keeps."""
@@ -59,30 +64,29 @@ constructor_signature: Callable[[type], inspect.Signature] = functools.cache(ins
 
 
 def _remembering(init: Callable[..., None]) -> Callable[..., None]:
+    is_ours = init.__module__.startswith("minidl.")
+
     @functools.wraps(init)
     def wrapper(self: Configurable, *args: Any, **kwargs: Any) -> None:
         is_outermost = type(self).__init__ is wrapper  # not a call through super()
-        if is_outermost and wrapper.__module__.startswith("minidl."):
+        if is_outermost and is_ours:
             self._check_positional(args)
         init(self, *args, **kwargs)
-        if is_outermost:
+        # minidl's constructors keep each argument as an attribute. A user's may drop or transform it.
+        if is_outermost and not is_ours:
             given = constructor_signature(type(self)).bind(*args, **kwargs)
             given.apply_defaults()
-            # minidl's classes keep each argument as an attribute. A user's may drop or transform it.
             self._arguments = {
-                name: value
+                name: (value, _same(getattr(self, name, ...), value))
                 for name, value in given.arguments.items()
-                if not hasattr(self, name) or (not self.built_in and _differs(getattr(self, name), value))
             }
 
     return wrapper
 
 
-def _differs(kept: Any, given: Any) -> bool:
-    return (
-        kept != given
-        if isinstance(given, float | int) and isinstance(kept, float | int)
-        else kept is not given
+def _same(kept: Any, given: Any) -> bool:
+    return kept is given or (
+        isinstance(kept, float | int) and isinstance(given, float | int) and kept == given
     )
 
 

@@ -1,9 +1,9 @@
 """Checks on users' arrays. They run once at the door, never per step, and copy nothing large."""
 
+import inspect
 import math
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,8 @@ def numeric_array(name: str, values: Any, columns: list[str] | None = None) -> n
     try:
         array = np.asarray(values)
         if array.dtype == object and not any(isinstance(item, str | bytes) for item in array.flat):
-            array = array.astype(float)  # such as a DataFrame that mixes booleans and numbers
+            # Such as a DataFrame that mixes booleans and numbers, or has pandas.NA in it.
+            array = np.where(values.isna() if hasattr(values, "isna") else False, np.nan, array).astype(float)
     except (TypeError, ValueError) as error:
         raise ValueError(
             f"{name} must be an array of numbers with no gaps, in rows of one length: {error}"
@@ -134,11 +135,8 @@ def warn_if_rescaled(given: Range, trained: Range, values: int) -> None:
 
 
 def _first_outside_frame() -> int:
-    import traceback
-
-    package = Path(__file__).parent
-    stack = traceback.walk_stack(None)
-    return next(
-        (n for n, (frame, _) in enumerate(stack, 1) if package not in Path(frame.f_code.co_filename).parents),
-        1,
-    )
+    """The `stacklevel` at which a warning from the caller points at the user's own line."""
+    level, frame = 0, inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("minidl."):
+        level, frame = level + 1, frame.f_back
+    return level
