@@ -1,5 +1,6 @@
 """An optimizer's private cache: many parameters as one flat array, so a step costs the same at any depth."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -24,29 +25,32 @@ class Pack:
 
     def __init__(self, parameters: Sequence[Parameter], memories: Sequence[Memory]) -> None:
         self.parameters, self.memories = parameters, memories
-        self.lr_scale = parameters[0].lr_scale
-        starts = np.cumsum([0, *(-(-p.value.size // ALIGNMENT) * ALIGNMENT for p in parameters)]).tolist()
-        rows, dtype = 2 + len(memories[0].arrays), parameters[0].grad.dtype
-        room = np.zeros(rows * starts[-1] + ALIGNMENT, dtype)
-        skip = -(room.ctypes.data // room.itemsize) % ALIGNMENT
+        self.lr_scale, self.dtype = parameters[0].lr_scale, parameters[0].grad.dtype
+        rooms = (-(-parameter.value.size // ALIGNMENT) * ALIGNMENT for parameter in parameters)
+        *self.starts, self.size = itertools.accumulate(rooms, initial=0)
         #: Rows of weights, gradients, and each of the optimizer's arrays.
-        self.flat = room[skip : skip + rows * starts[-1]].reshape(rows, -1)
-        for parameter, memory, start in zip(parameters, memories, starts, strict=False):
-            shape, size = parameter.value.shape, parameter.value.size
-            views = [row[start : start + size].reshape(shape) for row in self.flat]
-            for view, old in zip(views, [parameter.value, parameter.grad, *memory.arrays], strict=True):
-                view[...] = old
-            parameter.value, parameter.grad, *memory.arrays = views
-        self.views = [(p, p.value, p.grad) for p in parameters]
-        self.blocks = [list(self.flat[:, start : start + BLOCK]) for start in range(0, starts[-1], BLOCK)]
+        self.flat = self.zeros(2 + len(memories[0].arrays))
+        rows = [self.views_of(row) for row in self.flat]
+        for parameter, memory in zip(parameters, memories, strict=True):
+            for views, old in zip(rows, [parameter.value, parameter.grad, *memory.arrays], strict=True):
+                views[parameter][...] = old
+            parameter.value, parameter.grad, *memory.arrays = (views[parameter] for views in rows)
+        self._bound = [(parameter, parameter.value, parameter.grad) for parameter in parameters]
+        self.blocks = [list(self.flat[:, start : start + BLOCK]) for start in range(0, self.size, BLOCK)]
+
+    def zeros(self, rows: int) -> np.ndarray:
+        """Aligned rows that each have room for all the parameters."""
+        room = np.zeros(rows * self.size + ALIGNMENT, self.dtype)
+        skip = -(room.ctypes.data // room.itemsize) % ALIGNMENT
+        return room[skip : skip + rows * self.size].reshape(rows, self.size)
+
+    def views_of(self, row: np.ndarray) -> dict[Parameter, np.ndarray]:
+        """Each parameter's part of such a row."""
+        places = zip(self.parameters, self.starts, strict=True)
+        return {p: row[start : start + p.value.size].reshape(p.value.shape) for p, start in places}
 
     def is_current(self) -> bool:
         """False once a parameter was rescaled, or given another array by a user or by another optimizer."""
-        for parameter, value, grad in self.views:
-            if (
-                parameter.value is not value
-                or parameter.grad is not grad
-                or parameter.lr_scale != self.lr_scale
-            ):
-                return False
-        return True
+        return all(
+            p.value is value and p.grad is grad and p.lr_scale == self.lr_scale for p, value, grad in self._bound
+        )

@@ -17,7 +17,8 @@ from minidl.optimizers import Optimizer
 from minidl.plan import Plan
 from minidl.settings import Shape, whole
 
-CHUNK_VALUES = 600_000  # the activations of one chunk: enough to hide Python's cost, few enough for the cache
+# The activations of one chunk: few enough for the cache, and enough to hide Python's cost, if there is any.
+CHUNK_VALUES, REPLAYED_CHUNK_VALUES = 600_000, 240_000
 MOST_LANES = 8
 
 
@@ -42,6 +43,22 @@ class Draws:
         return uniform
 
 
+class Results:
+    """Arrays with an entry for each row, filled chunk by chunk."""
+
+    def __init__(self, count: int) -> None:
+        self.count, self.lock = count, threading.Lock()
+        self.arrays: list[np.ndarray] = []
+
+    def put(self, start: int, pieces: list[np.ndarray]) -> None:
+        """Store one chunk's results."""
+        if not self.arrays:
+            with self.lock:
+                self.arrays = self.arrays or [np.empty((self.count, *p.shape[1:]), p.dtype) for p in pieces]
+        for array, piece in zip(self.arrays, pieces, strict=True):
+            array[start : start + len(piece)] = piece
+
+
 class Runner:
     """Runs one plan. It stays valid while the layers' attributes and the parameters' arrays are the same."""
 
@@ -49,63 +66,63 @@ class Runner:
         keep_freed_memory()
         self.plan, self.compiled = plan, compiled and plan.recordable
         self.run = self._runnable(plan)
-        self._lanes = [(self.run, plan.learners)]
+        self._lane_plans = [(self.run, plan.learners)]
         self._replay = ops.recorder().StepReplay(plan, Context) if self.compiled and plan.training else None
-        # Each chunk reads all the weights, so it must be large enough to be worth that.
-        weights = sum(parameter.value.size for parameter in plan.state)
-        self._chunk_rows = max(16, max(CHUNK_VALUES, 4 * weights) // plan.row_values)
+        self._weights = sum(parameter.value.size for parameter in plan.state)
 
     def _runnable(self, plan: Plan) -> Callable[..., list[np.ndarray]]:
         return ops.recorder().Recorded(plan, Context) if self.compiled else plan.run
 
-    def _chunks(self, count: int, size: int | None = None) -> list[slice]:
-        if size is None:
-            if count <= self._chunk_rows or not self.plan.rowwise:
-                return [slice(0, count)]
-            pieces = 2 * -(-count // (2 * self._chunk_rows))  # an even number shares out better
-            size = -(-count // (8 * pieces)) * 8
-        return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+    def _chunks(self, count: int, values: int = CHUNK_VALUES) -> list[slice]:
+        # Each chunk reads all the weights, so it must be large enough to be worth that.
+        most = max(8, max(values, 4 * self._weights) // self.plan.row_values)
+        if count <= most or not self.plan.rowwise:
+            return [slice(0, count)]
+        pieces = 2 * -(-count // (2 * most))  # an even number shares out better
+        return _slices(count, -(-count // (8 * pieces)) * 8)
+
+    def _lanes(self, count: int, values: int = CHUNK_VALUES) -> list[list[slice]]:
+        """A batch's chunks, dealt into lanes.
+
+        Each lane sums the gradients of its own chunks, and the lanes are added in order, so the result does
+        not depend on how many threads there are or on which was first.
+        """
+        chunks = self._chunks(count, values)
+        return [chunks[lane::MOST_LANES] for lane in range(min(len(chunks), MOST_LANES))]
 
     def infer(
         self, data: Data, rows: np.ndarray | None = None, batch_size: int | None = None
     ) -> list[np.ndarray]:
         """The plan's results for these rows, or for all, in new arrays."""
         count = len(data.x if rows is None else rows)
-        chunks = self._chunks(count, None if batch_size is None else whole("batch_size", batch_size))
+        chunks = self._chunks(count) if batch_size is None else _slices(count, whole("batch_size", batch_size))
         arrays = [data.x] if data.targets is None else [data.x, data.targets]
         if self.compiled and len(chunks) == 1:
-            return self.run(
-                None, *[data.take(array, chunks[0] if rows is None else rows) for array in arrays]
-            )
+            return self.run(None, *[data.take(array, chunks[0] if rows is None else rows) for array in arrays])
         results = Results(count)
 
         def infer_chunk(index: int) -> None:
             chunk = chunks[index]
             taken = [data.take(array, chunk if rows is None else rows[chunk]) for array in arrays]
-            results.put(chunk, self.run(Context(rng=0), *taken))
+            results.put(chunk.start, self.run(Context(rng=0), *taken))
 
         if self.plan.rowwise:
-            # Always held, since BLAS may round differently on another number of threads.
-            with ops.single_threaded_blas:
+            with ops.single_threaded_blas:  # even for one chunk: BLAS rounds differently on more threads
                 ops.in_parallel(infer_chunk, len(chunks))
         else:
             for index in range(len(chunks)):
                 infer_chunk(index)
         return results.arrays
 
-    def train(
-        self, data: Data, batches: np.ndarray, optimizer: Optimizer, rng: Generator
-    ) -> list[np.ndarray]:
+    def train(self, data: Data, batches: np.ndarray, optimizer: Optimizer, rng: Generator) -> list[np.ndarray]:
         """Take a step for each row of `batches`, and return the plan's results, row by row."""
-        steps, size = batches.shape
-        if self._replay is not None and self._replay.suits(size, optimizer):
-            return self._replay.train(data, batches, optimizer, rng)
-        results, chunks = Results(batches.size), self._chunks(size)
-        with ops.single_threaded_blas if len(chunks) > 1 else contextlib.nullcontext():
-            for start, rows, shares in zip(
-                range(0, steps * size, size), batches, data.shares(batches), strict=True
-            ):
-                self.accumulate(data, rows, shares, rng, results, start, chunks)
+        size = batches.shape[1]
+        if self._replay and self._replay.suits(lanes := self._lanes(size, REPLAYED_CHUNK_VALUES), optimizer):
+            return self._replay.train(data, batches, lanes, optimizer, rng)
+        results, lanes = Results(batches.size), self._lanes(size)
+        with ops.single_threaded_blas if len(lanes) > 1 else contextlib.nullcontext():
+            for step, shares in enumerate(data.shares(batches)):
+                self.accumulate(data, batches[step], shares, rng, results, step * size, lanes)
                 optimizer.step(self.plan.learners)
         return results.arrays
 
@@ -115,57 +132,41 @@ class Runner:
         rows: np.ndarray,
         shares: np.ndarray,
         rng: Generator,
-        results: "Results",
+        results: Results,
         start: int = 0,
-        chunks: list[slice] | None = None,
+        lanes: list[list[slice]] | None = None,
     ) -> None:
         """Add one batch's gradients to the learners', and put its results at `start`."""
-        chunks = chunks or self._chunks(len(rows))
+        lanes = lanes or self._lanes(len(rows))
 
         def learn(run: Callable[..., list[np.ndarray]], chunk: slice, uniform: Any = None) -> None:
             assert data.targets is not None
             ctx, picked = Context(self.plan.training, rng, uniform), _as_slice(rows[chunk])
-            arrays = run(ctx, data.take(data.x, picked), data.take(data.targets, picked), shares[chunk])
-            results.put(slice(start + chunk.start, start + chunk.stop), arrays)
+            x, targets = data.take(data.x, picked), data.take(data.targets, picked)
+            results.put(start + chunk.start, run(ctx, x, targets, shares[chunk]))
 
-        if len(chunks) == 1:
-            return learn(self.run, chunks[0])
-        # Each lane sums the gradients of its own chunks, and the lanes are added in order,
-        # so the result does not depend on how many threads there are or which was first.
-        lanes, draws = self._first_lanes(min(len(chunks), MOST_LANES)), Draws(rng, len(rows))
+        if len(lanes) == 1:
+            return learn(self.run, lanes[0][0])
+        while len(self._lane_plans) < len(lanes):
+            plan = self.plan.with_arrays(lambda p: (p.value, np.zeros(p.grad.shape, p.grad.dtype)))
+            self._lane_plans.append((self._runnable(plan), plan.learners))
+        draws = Draws(rng, len(rows))
 
         def run_lane(lane: int) -> None:
-            run, learners = lanes[lane]
+            run, learners = self._lane_plans[lane]
             for parameter in learners if lane else ():
                 parameter.grad[...] = 0
-            for chunk in chunks[lane :: len(lanes)]:
+            for chunk in lanes[lane]:
                 learn(run, chunk, draws.for_chunk(chunk))
 
         ops.in_parallel(run_lane, len(lanes))
-        for _, learners in lanes[1:]:
+        for _, learners in self._lane_plans[1 : len(lanes)]:
             for parameter, stand_in in zip(self.plan.learners, learners, strict=True):
                 parameter.grad += stand_in.grad
 
-    def _first_lanes(self, count: int) -> list[Any]:
-        while len(self._lanes) < count:
-            plan = self.plan.with_arrays(lambda p: (p.value, np.zeros(p.grad.shape, p.grad.dtype)))
-            self._lanes.append((self._runnable(plan), plan.learners))
-        return self._lanes[:count]
 
-
-class Results:
-    """Arrays with an entry for each row, filled chunk by chunk."""
-
-    def __init__(self, count: int) -> None:
-        self.count, self.lock = count, threading.Lock()
-        self.arrays: list[np.ndarray] = []
-
-    def put(self, rows: slice, pieces: list[np.ndarray]) -> None:
-        """Store one chunk's results."""
-        with self.lock:
-            self.arrays = self.arrays or [np.empty((self.count, *p.shape[1:]), p.dtype) for p in pieces]
-        for array, piece in zip(self.arrays, pieces, strict=True):
-            array[rows] = piece
+def _slices(count: int, size: int) -> list[slice]:
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 
 def _as_slice(rows: np.ndarray) -> Rows:

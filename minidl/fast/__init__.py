@@ -4,6 +4,7 @@ Layers, losses and optimizers run once on `symbols`, which writes their arithmet
 a few fixed kernels (`products`, `elementwise`, `images`, all built on `vectors`). `machine` replays the tape.
 """
 
-from minidl.fast.recording import Recorded, StepReplay, call
+from minidl.fast.recording import Recorded, call
+from minidl.fast.steps import StepReplay
 
 __all__ = ["Recorded", "StepReplay", "call"]

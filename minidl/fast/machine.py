@@ -1,6 +1,6 @@
 """The compiled loop that replays a tape of kernel calls, step after step, on one thread or several.
 
-A tape is cut into stages, and a stage into one part for each thread. A thread does its own part, then any
+A tape is cut into stages, and a stage into parts that can run at once. A thread does its own parts, then any
 that nobody has claimed, so a helper that starts late, or never, costs time but no result.
 """
 
@@ -32,11 +32,11 @@ KERNELS: list[Any] = [
     ),
     *(images.copy, images.shift, images.pool, images.unpool),
 ]
-#: A call is its kernel's number, where its stage ends, whether the stage is shared out, and the arguments.
-CALL_WORDS = 24
+# The words of a call. A stage of 0 parts is one call that all threads share; otherwise each part is a lane.
+KERNEL, STAGE_END, PARTS, LANE, ARGUMENTS = range(5)
+CALL_WORDS = 26
 # Slots hold the addresses that change between runs, threads or steps. Inputs and outputs come after these.
 ABSOLUTE, BASES, SCRATCH, ARENA, FIRST_ARRAY = range(5)
-SCRATCH_BYTES = 1 << 18
 COUNTER_WORDS = 16  # each counter has cache lines of its own
 PATIENCE = 2000  # looks at the counter before a thread takes over another's part
 
@@ -76,46 +76,52 @@ def _caller(function: Any) -> Any:
 _run_kernel = v.switch([_caller(kernel) for kernel in KERNELS])
 
 
+@compiled
+def _run_part(tape: Words, first: Int, bases: Words, part: Int, threads: Int) -> None:
+    """Run one part of the stage that begins with call number `first`."""
+    for index in range(first, tape[first * CALL_WORDS + STAGE_END]):
+        call = v.at(tape, index * CALL_WORDS)
+        if call[PARTS] == 0 or call[LANE] == part:
+            share = (part, threads) if call[PARTS] == 0 else (0, 1)
+            _run_kernel(call[KERNEL], (v.at(call, ARGUMENTS), bases, *share))
+
+
+@compiled
+def _claim(counters: Words, part: Int, stage: Int) -> bool:
+    """Whether this thread is the first to ask for this part of this stage."""
+    return v.atomic_raise(v.at(counters, (part + 1) * COUNTER_WORDS), stage) < stage
+
+
 def _replay_for(source_digest: str) -> Any:
     def replay(
-        tape: int, calls: int, slots: Any, steps: int, scratch: int, counters: int, me: int, threads: int
-    ) -> None:
+        tape_address: int, calls: int, slots: Any, steps: int,
+        scratch: int, bases_address: int, counters_address: int, me: int, threads: int,
+    ) -> None:  # fmt: skip
         """Run `calls` calls `steps` times. `slots` has an address and then its stride, for each array."""
         len(source_digest)  # numba's cache is keyed on what a function closes over, but not on other files
-        bases, done = v.words(scratch + SCRATCH_BYTES), v.words(counters)
-        bases[ABSOLUTE], bases[BASES], bases[SCRATCH] = 0, scratch + SCRATCH_BYTES, scratch
-        stage, due, patience = 0, 0, PATIENCE
+        tape, bases, done = v.words(tape_address), v.words(bases_address), v.words(counters_address)
+        bases[ABSOLUTE], bases[BASES], bases[SCRATCH] = 0, bases_address, scratch
+        stage = due = 0
         for step in range(steps):
             for i in range(len(slots) // 2):
                 bases[ARENA + i] = slots[2 * i] + step * slots[2 * i + 1]
             first = 0
             while first < calls:
-                head = v.at(v.words(tape), first * CALL_WORDS)
-                last, parts = (head[1], threads if head[2] else 1) if threads > 1 else (calls, 1)
+                parts = tape[first * CALL_WORDS + PARTS] or threads
                 stage, due = stage + 1, due + parts
-                for turn in range(parts):
-                    part = (me + turn) % parts
-                    if threads > 1:
-                        waited = patience if part == me else 0
-                        while waited < patience and v.atomic_read(done) < due:
-                            waited += 1
-                        if part != me and v.atomic_read(done) >= due:
-                            patience = PATIENCE
-                            break
-                        if v.atomic_raise(v.at(done, (part + 1) * COUNTER_WORDS), stage) >= stage:
-                            patience = PATIENCE
-                            continue
-                        patience = (
-                            patience if part == me else 0
-                        )  # its owner is away, so do not wait next time
-                    for index in range(first, last):
-                        call = v.at(v.words(tape), index * CALL_WORDS)
-                        _run_kernel(call[0], (v.at(call, 3), bases, part, parts))
-                    if threads > 1:
-                        v.atomic_increment(done)
+                for part in range(me, parts, threads):
+                    if threads == 1 or _claim(done, part, stage):
+                        _run_part(tape, first, bases, part, threads)
+                        if threads > 1:
+                            v.atomic_increment(done)
+                looks = 0
                 while threads > 1 and v.atomic_read(done) < due:
-                    pass
-                first = last
+                    looks += 1
+                    part = PATIENCE + parts - looks  # after a while, try the others' parts, last first
+                    if 0 <= part < parts and _claim(done, part, stage):
+                        _run_part(tape, first, bases, part, threads)
+                        v.atomic_increment(done)
+                first = tape[first * CALL_WORDS + STAGE_END]
 
     return replay
 
@@ -146,4 +152,4 @@ def replay() -> Any:
     with contextlib.suppress(RuntimeError):  # with no folder to write to, each process compiles
         loop.enable_caching()
     with event.install_listener("numba:compile", _Notice()):
-        return loop.compile((types.int64, types.int64, types.int64[::1], *[types.int64] * 5))
+        return loop.compile((types.int64, types.int64, types.int64[::1], *[types.int64] * 6))

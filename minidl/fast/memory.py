@@ -1,5 +1,6 @@
 """Where a tape's arrays live."""
 
+import functools
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
@@ -36,6 +37,7 @@ class Place(NamedTuple):
         return (self.buffer.start + 4 * self.offset) << SLOT_BITS | self.buffer.slot
 
 
+@functools.lru_cache(64)  # the chunks of a batch then share their tables, which saves cache
 def offsets(shape: Shape, strides: Shape) -> np.ndarray:
     """A table of the offset of each element of an array with this shape and these strides, in C order."""
     table = np.zeros(1, np.int32)
@@ -44,18 +46,19 @@ def offsets(shape: Shape, strides: Shape) -> np.ndarray:
     return table
 
 
-def lay_out(uses: Sequence[Sequence[Buffer]]) -> int:
-    """Give the buffers that each call uses their starts, and return the bytes that they take in all.
+def lay_out(uses: Sequence[Sequence[Buffer]], slot: int, end: int = 0) -> int:
+    """Place the buffers that each call uses in this slot, from byte `end` on, and return where they end.
 
     A buffer takes the room of the last one of its size to fall out of use, which is likely still in cache.
     """
     last_use = {buffer: index for index, buffers in enumerate(uses) for buffer in buffers}
     vacant: dict[int, list[int]] = defaultdict(list)
-    placed, end = set(), 0
+    placed = set()
     for index, buffers in enumerate(uses):
         for buffer in buffers:
             if buffer not in placed:
                 placed.add(buffer)
+                buffer.slot = slot
                 if vacant[buffer.size]:
                     buffer.start = vacant[buffer.size].pop()
                 else:

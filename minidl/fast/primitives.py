@@ -61,12 +61,12 @@ def conv2d_input_grad(grad: Symbol, kernel: Symbol, shape: Shape, stride: Pair) 
     by_filter, result = kernel.reshape(-1, filters).T.plain(), _filled(grad, shape, 0)
     (n, down, across), (image, row, column) = _windows(result, kernel.shape, stride)
     grad = _expect(grad, (n, down, across, filters))
-    # Windows overlap, so they are taken down the columns, and threads get whole images.
+    # Windows overlap, but not one kernel row of those at different heights: so go down the columns.
     order, pixels = (n, across, down), (grad.strides[0], grad.strides[2], grad.strides[1])
     product(
         result, grad, offsets(order, pixels), offsets((filters,), (1,)), by_filter, width * channels,
         layout=products.ALONG_K, start=result, start_moves=1, out_rows=offsets(order, (image, column, row)),
-        segments=height, out_segment=result.strides[1], row_unit=down * across,
+        segments=height, out_segment=result.strides[1], row_unit=down * across, tallest=min(down, products.TALL),
     )  # fmt: skip
     return result
 

@@ -11,40 +11,46 @@ from typing import Any
 from minidl.fast import vectors as v
 from minidl.fast.vectors import LANES, REGISTERS, Floats, Int, Table, compiled
 
-#: A tall tile of `out` is TALL rows by up to 3 vectors, which fills the registers. A flat one is a single row.
+#: A tall tile of `out` is TALL rows by up to 3 vectors, which fills the registers. A flat one is one row.
 TALL, TALL_VECTORS, FLAT_VECTORS = REGISTERS // 4, 3, 8
-MOST_DEPTH = 1024
+MOST_DEPTH = 512
 # Which way `a` is contiguous, and so how quickly its zeros can be found.
 SCATTERED, ALONG_K, ALONG_M = 0, 1, 2
+_ZIPS = LANES.bit_length() - 1
 
 
 def _tile(height: int, vectors: int) -> Any:
+    last = vectors - 1
+
     @compiled
     def tile(
-        out: Floats, out_rows: Table, start: Floats, start_moves: Int, a: Floats, a_rows: Table, a_columns: Table,
-        b: Floats, b_rows: Table, live: Table, depth: Int, rows: Int, width: Int,
+        out: Floats, out_rows: Table, start: Floats, start_moves: Int, a: Floats, a_rows: Table,
+        a_columns: Table, b: Floats, b_rows: Table, live: Table, end: Int, rows: Int, width: Int,
     ) -> None:  # fmt: skip
-        sums, last_width = v.registers(), width - (vectors - 1) * LANES
+        sums, right, last_width = v.registers(), v.registers(), width - last * LANES
         for i in range(height * vectors):
             sums[i] = v.splat(0.0)
-        for index in range(depth):
-            k = live[index]
-            column, b_row = a_columns[k], v.at(b, b_rows[k])
-            for j in range(vectors):
-                right = (
-                    v.load(b_row, j * LANES) if j < vectors - 1 else v.load_some(b_row, j * LANES, last_width)
-                )
-                for i in range(height):
-                    left = v.at(a, a_rows[min(i, rows - 1)])[column]
-                    sums[i * vectors + j] = v.multiply_add(v.splat(left), right, sums[i * vectors + j])
+        index = 0
+        while live[index] < end:  # not a counted loop, which LLVM would unroll until registers spill
+            k, index = live[index], index + 1
+            column, b_row = v.at(a, a_columns[k]), v.at(b, b_rows[k])
+            for j in range(last):
+                right[j] = v.load(b_row, j * LANES)
+            right[last] = v.load_some(b_row, last * LANES, last_width)
+            for i in range(height):
+                left = v.splat(column[a_rows[min(i, rows - 1)]])
+                for j in range(vectors):
+                    sums[i * vectors + j] = v.multiply_add(left, right[j], sums[i * vectors + j])
+        # Every load comes before any store, which would stall a load of the same cache line.
         for i in range(height):
-            if i < rows:
-                target, source = v.at(out, out_rows[i]), v.at(start, out_rows[i] * start_moves)
-                for j in range(vectors - 1):
-                    v.store(target, j * LANES, v.add(sums[i * vectors + j], v.load(source, j * LANES)))
-                last = (vectors - 1) * LANES
-                total = v.add(sums[(i + 1) * vectors - 1], v.load_some(source, last, last_width))
-                v.store_some(target, last, last_width, total)
+            source = v.at(start, out_rows[min(i, rows - 1)] * start_moves)
+            for j in range(vectors):
+                before = v.load_some(source, j * LANES, last_width if j == last else LANES)
+                sums[i * vectors + j] = v.add(sums[i * vectors + j], before)
+        for i in range(height):
+            target = v.at(out, out_rows[min(i, rows - 1)])
+            for j in range(vectors):
+                v.store_some(target, j * LANES, last_width if j == last else LANES, sums[i * vectors + j])
 
     return tile
 
@@ -56,46 +62,46 @@ _run_tile = v.switch(
 
 @compiled
 def _list_live(
-    live: Table, a: Floats, a_rows: Table, a_columns: Table, layout: Int, rows: Int, first: Int, last: Int
-) -> Int:
-    """List the k from `first` to `last` at which any of these rows of `a` is not zero."""
-    count = 0
+    live: Table, a: Floats, a_rows: Table, a_columns: Table, layout: Int, rows: Int, first: Int, end: Int
+) -> None:
+    """List the k from `first` up to `end` at which any of these rows of `a` is not zero, and then `end`."""
+    count, row = 0, v.at(a, a_rows[0])
     if layout == ALONG_K:
-        for k in range(first, last, LANES):
-            merged = v.splat(0.0)
-            for i in range(rows):
-                merged = v.either(merged, v.load_some(a, a_rows[i] + k, last - k))
+        for k in range(first, end, LANES):
+            merged = v.load_some(row, k, end - k)
+            for i in range(1, TALL if rows > 1 else 1):
+                merged = v.either(merged, v.load_some(a, a_rows[min(i, rows - 1)] + k, end - k))
             count += v.list_nonzero(merged, k, v.at(live, count))
     elif rows == 1:
-        row = v.at(a, a_rows[0])
-        for k in range(first, last):
+        for k in range(first, end):
             live[count] = k
             count += row[a_columns[k]] != 0
     else:
-        row = v.at(a, a_rows[0])
-        for k in range(first, last):
-            live[count] = k
-            found = 0
+        for k in range(first, end):
+            live[count], found = k, 0
             for i in range(0, TALL, LANES):
                 found += v.count_nonzero(v.load_some(row, a_columns[k] + i, rows - i))
             count += found != 0
-    return count
+    live[count] = end
 
 
 @compiled
-def _density(a: Floats, a_rows: Table, rows: Int, a_columns: Table, depth: Int) -> float:
-    """The share of `a` that is not zero, judged from a sample that is spread evenly over it."""
-    found = 0
-    for i in range(128):
-        found += a[a_rows[i * rows >> 7] + a_columns[(i * 40503 & 65535) * depth >> 16]] != 0
-    return found / 128
+def _densities(a: Floats, a_rows: Table, rows: Int, a_columns: Table, depth: Int) -> tuple[float, float]:
+    """The share of k that would be live in a flat tile and in a tall one, from an evenly spread sample."""
+    flat = tall = 0
+    for sample in range(32):
+        top, column, found = sample * rows >> 5, v.at(a, a_columns[(sample * 40503 & 65535) * depth >> 16]), 0
+        for i in range(TALL):
+            found += column[a_rows[min(top + i, rows - 1)]] != 0
+        flat, tall = flat + found, tall + (found > 0)
+    return flat / (32 * TALL), tall / 32
 
 
 def product(
     out: Floats, out_rows: Table, start: Floats, start_moves: Int,
     a: Floats, a_rows: Table, a_columns: Table, layout: Int, b: Floats, b_rows: Table,
     rows: Int, depth: Int, width: Int, segments: Int, out_segment: Int, b_segment: Int,
-    depth_block: Int, row_unit: Int, every_k: Table, scratch: Table, part: Int, parts: Int,
+    depth_block: Int, row_unit: Int, tallest: Int, every_k: Table, scratch: Table, part: Int, parts: Int,
 ) -> None:  # fmt: skip
     """The product described above.
 
@@ -104,50 +110,43 @@ def product(
         segments: A row of `out` and of `b` may be several runs of `width`, as the rows of a window are.
         depth_block: How many k to take at a time, so that their rows of `b` stay in cache.
         row_unit: Threads share out the rows in multiples of this, or share out the columns if it is 0.
+        tallest: How many neighbouring rows of `out` are sure not to overlap, up to TALL.
     """
     top, bottom = v.share(rows, row_unit, part, parts) if row_unit else (0, rows)
     left, right = (0, width) if row_unit else v.share(width, LANES, part, parts)
     vectors = (right - left + LANES - 1) // LANES
-    if top == bottom or vectors == 0:
-        return
-    # Rough cycles for one value of `a`: skipping each zero in flat tiles, or only common zeros in tall ones.
-    is_large = (bottom - top) * depth * vectors * segments > 8000
-    density = _density(a, v.at(a_rows, top), bottom - top, a_columns, depth) if is_large else 1.0
-    flat_cycles = (density + 5 / min(depth, depth_block)) * max(4, 1.2 * vectors) * segments
-    flat_cycles += 0.2 if layout == ALONG_K else 1.5
-    skips = density < 0.6 and layout != SCATTERED
-    all_flat = flat_cycles < 0.5 * vectors * segments * (min(1.0, 0.2 + 1.5 * density) if skips else 1.0)
+    skips, all_flat = False, False
+    if (bottom - top) * depth * vectors * segments > 10_000:
+        # Compare the cycles for one value of `a`, as measured roughly on one processor.
+        flat_share, tall_share = _densities(a, v.at(a_rows, top), bottom - top, a_columns, depth)
+        tall_cycles, flat_cycles = 0.55 * vectors * segments, max(4, 1.2 * vectors) * segments
+        skipping_cycles = tall_cycles * tall_share + (0.1 if layout == ALONG_K else 0.3)
+        skips = layout != SCATTERED and skipping_cycles < tall_cycles
+        flat_cycles = flat_cycles * (flat_share + 4 / depth_block) + (0.2 if layout == ALONG_K else 1.5)
+        all_flat = flat_cycles < (skipping_cycles if skips else tall_cycles)
 
-    for first in range(0, depth, depth_block):
-        last, m = min(first + depth_block, depth), top
+    for first in range(0, depth if vectors else 0, depth_block):
+        end, m = min(first + depth_block, depth), top
         while m < bottom:
             is_flat = all_flat or bottom - m <= TALL // 4
-            height = 1 if is_flat else min(TALL, bottom - m)
-            live, count = v.at(every_k, first), last - first
+            height, live = 1 if is_flat else min(tallest, bottom - m), v.at(every_k, first)
             if skips or all_flat or (is_flat and layout == ALONG_K):
-                live, count = (
-                    scratch,
-                    _list_live(scratch, a, v.at(a_rows, m), a_columns, layout, height, first, last),
-                )
-            most, first_code = (FLAT_VECTORS, TALL_VECTORS - 1) if is_flat else (TALL_VECTORS, -1)
-            # With nothing to add, a tile that adds to itself is already done.
-            for segment in range(segments if count or not v.same(start, out) else 0):
+                live = scratch
+                _list_live(live, a, v.at(a_rows, m), a_columns, layout, height, first, end)
+            most, first_tile = (FLAT_VECTORS, TALL_VECTORS - 1) if is_flat else (TALL_VECTORS, -1)
+            is_done = live[0] == end and v.same(start, out)  # it would add nothing to itself
+            for segment in range(0 if is_done else segments):
                 n, remaining = left, vectors
                 while remaining:
-                    taken = (
-                        remaining
-                        if remaining <= most
-                        else most
-                        if remaining >= 2 * most
-                        else (remaining + 1) // 2
-                    )
+                    # The last two tiles share evenly, as a thin one would leave the processor waiting.
+                    taken = (remaining + 1) // 2 if most < remaining < 2 * most else min(remaining, most)
                     shift = segment * out_segment + n
                     arguments = (
                         v.at(out, shift), v.at(out_rows, m), v.at(start, shift), start_moves,
                         a, v.at(a_rows, m), a_columns, v.at(b, segment * b_segment + n), b_rows,
-                        live, count, height, min(taken * LANES, right - n),
+                        live, end, height, min(taken * LANES, right - n),
                     )  # fmt: skip
-                    _run_tile(first_code + taken, arguments)
+                    _run_tile(first_tile + taken, arguments)
                     n, remaining = n + taken * LANES, remaining - taken
             m += height
         start, start_moves = out, 1
@@ -170,6 +169,3 @@ def transpose(out: Floats, x: Floats, rows: Int, columns: Int, part: Int, parts:
             for i in range(LANES):
                 if column + i < columns:
                     v.store_some(out, (column + i) * rows + row, rows - row, square[i])
-
-
-_ZIPS = LANES.bit_length() - 1

@@ -74,14 +74,14 @@ class Symbol(NDArrayOperatorsMixin):
         shape = (*map(len, ranges), *self.shape[len(ranges) :])
         return Symbol(self.tape, Place(self.place.buffer, self.place.offset + skipped), shape, self.strides)
 
-    def __setitem__(self, everything: Any, value: float) -> None:
+    def __setitem__(self, everything: Any, value: Any) -> None:
         self.tape.operate("add", self, [value, 0])
 
     def astype(self, dtype: Any) -> Symbol:
         return self  # comparisons already give float32
 
     def reshape(self, *shape: int | Shape) -> Symbol:
-        sizes = np.broadcast_to(0, self.shape).reshape(*shape).shape  # type: ignore[arg-type]
+        sizes = np.empty(self.shape, []).reshape(*shape).shape  # type: ignore[arg-type]  # takes no memory
         return Symbol(self.tape, self.plain().place, sizes)
 
     def plain(self) -> Symbol:
@@ -193,7 +193,8 @@ def product(
         "b_segment": width,
         "depth_block": -(-depth // (blocks * LANES)) * LANES,
         "row_unit": products.TALL if rows >= width or width < 2 * LANES else 0,
-        "every_k": offsets((depth,), (1,)),
+        "tallest": products.TALL,
+        "every_k": offsets((depth + 1,), (1,)),
         "scratch": Place(Buffer(slot=SCRATCH)),
     }
     cycles = max(rows, 4) * (depth + 4) * -(-whole_width // LANES) // 2

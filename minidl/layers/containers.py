@@ -7,6 +7,7 @@ from numpy.random import Generator
 from numpy.typing import DTypeLike
 
 from minidl.layers.base import Context, Layer
+from minidl.layers.shapes import Flatten, Reshape
 from minidl.settings import Shape, instance, real
 
 
@@ -49,8 +50,9 @@ class Chain(Layer):
         return not all(method.__module__.startswith("minidl.") for method in (self.forward, self.backward))
 
     def check_input(self, x: np.ndarray) -> None:
-        for layer in self.layers[:1]:
-            layer.check_input(x)
+        for layer in self.layers:
+            if type(layer) not in (Flatten, Reshape):  # those two leave the values for the next to judge
+                return layer.check_input(x)
 
     def prepare(self, input_shape: Shape, rng: Generator, dtype: DTypeLike | None = None) -> Shape:
         if not self.built:

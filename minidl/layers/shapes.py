@@ -22,6 +22,8 @@ class Reshape(Layer):
 
     def __init__(self, shape: Sequence[int] | int) -> None:
         sizes = shape if isinstance(shape, Sequence) else [shape]
+        if len(sizes) > 32:
+            raise ValueError(f"A shape can have at most 32 axes, but this has {len(sizes)}.")
         self.shape = tuple(-1 if size == -1 else whole("Each size in shape", size) for size in sizes)
 
     def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:

@@ -54,7 +54,8 @@ class Windowed(Layer):
         counts = window_counts(
             (input_shape[0] + sum(rows), input_shape[1] + sum(columns)), self.size, self.stride
         )
-        if min(counts) < 1:
+        padded = (input_shape[0] + sum(rows)) * (input_shape[1] + sum(columns))
+        if min(counts) < 1 or padded > max(10_000, 16 * input_shape[0] * input_shape[1]):
             raise ValueError(
                 f"The window of {self!r} does not fit images of (height, width, channels) = {input_shape}. "
                 'Use padding="same" or a smaller window, and check that the channels come last.'

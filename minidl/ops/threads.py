@@ -21,6 +21,14 @@ def _blas_libraries() -> list[Any]:
     return ThreadpoolController().select(user_api="blas").lib_controllers
 
 
+def _set_blas_threads(counts: list[int]) -> None:
+    for library, count in zip(_blas_libraries(), counts, strict=True):
+        # Other builds keep a count for each thread, which the last caller to leave could not put back.
+        if library.internal_api == "openblas" and library.threading_layer == "pthreads":
+            library.set_num_threads(count)
+            library.clear_controlling_thread()  # so that another thread may be the one to put it back
+
+
 class _SingleThreadedBlas:
     """Holds BLAS to one thread while any caller is inside, and puts it back when the last one leaves."""
 
@@ -34,18 +42,13 @@ class _SingleThreadedBlas:
             self.holders += 1
             if self.holders == 1:
                 self.before = [library.get_num_threads() for library in _blas_libraries()]
-                for library in _blas_libraries():
-                    library.set_num_threads(1)
+                _set_blas_threads([1] * len(self.before))
 
     def __exit__(self, *exception: object) -> None:
         with self.lock:
             self.holders -= 1
             if self.holders == 0:
-                self.restore()
-
-    def restore(self) -> None:
-        for library, count in zip(_blas_libraries(), self.before, strict=True):
-            library.set_num_threads(count)
+                _set_blas_threads(self.before)
 
 
 single_threaded_blas = _SingleThreadedBlas()
@@ -106,7 +109,7 @@ def in_parallel(task: Callable[[int], None], count: int) -> None:
 def _forget_other_threads() -> None:
     _pool.cache_clear()
     if single_threaded_blas.holders:
-        single_threaded_blas.restore()
+        _set_blas_threads(single_threaded_blas.before)
     single_threaded_blas.lock, single_threaded_blas.holders = threading.Lock(), 0
 
 
