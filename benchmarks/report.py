@@ -45,10 +45,7 @@ def table(header: list[str], rows: Iterable[list[str]], text_columns: int = 1) -
     is_text = [index < text_columns for index in range(len(header))]
     lines.insert(1, [("" if text else ":").rjust(n, "-") for n, text in zip(widths, is_text, strict=True)])
     padded = (
-        [
-            cell.ljust(n) if text else cell.rjust(n)
-            for cell, n, text in zip(line, widths, is_text, strict=True)
-        ]
+        [cell.ljust(n) if text else cell.rjust(n) for cell, n, text in zip(line, widths, is_text, strict=True)]
         for line in lines
     )
     return "\n".join(f"| {' | '.join(line)} |" for line in padded)
@@ -113,9 +110,7 @@ def startup_table(rows: dict[str, Row]) -> str:
     lines = [[f"`import {name}`", cell(entry)] for name, entry in rows["import"].items()]
     for cache, words in (("empty cache", ", compiling its kernels"), ("cached", "")):
         for name, entry in rows[cache].items():
-            lines.append(
-                [f"a process that takes four steps of three networks: {label(name)}{words}", cell(entry)]
-            )
+            lines.append([f"a process that takes four steps of three networks: {label(name)}{words}", cell(entry)])
     return table(["", "time"], lines)
 
 
@@ -130,13 +125,7 @@ def describe(workload: Workload) -> list[str]:
             parts.append(str(arguments[0]) if name == "Dense" else "pool")
     activation = next(name for name, *_ in workload.layers if name in ("ReLU", "Sigmoid", "Tanh"))
     training = f"{workload.loss}, {workload.optimizer}" + " with momentum" * (workload.momentum > 0)
-    return [
-        f"{', '.join(parts)}; {activation}",
-        training,
-        workload.data,
-        f"{workload.rows:,}",
-        f"{workload.batch:,}",
-    ]
+    return [f"{', '.join(parts)}; {activation}", training, workload.data, f"{workload.rows:,}", f"{workload.batch:,}"]
 
 
 def machine_table(rounds: int) -> str:
@@ -149,9 +138,7 @@ def machine_table(rounds: int) -> str:
         if pool["user_api"] == "blas"
     ]
     packages = dict.fromkeys(["minidl", "numpy"])
-    packages |= dict.fromkeys(
-        name for each in FRAMEWORKS.values() if each.installed for name in each.packages
-    )
+    packages |= dict.fromkeys(name for each in FRAMEWORKS.values() if each.installed for name in each.packages)
     versions = (f"{name} {version(name.replace('sklearn', 'scikit-learn'))}" for name in packages)
     rows = [
         ["processor", f"{processor}, {os.cpu_count()} cores, {platform.machine()}"],
@@ -168,9 +155,7 @@ def markdown(results: Results, rounds: int, all_targets: bool) -> str:
     if rows := [row for row in targets(results) if all_targets or row[-1] != UNMEASURED]:
         blocks += ["### Targets", table(["measure", "target", "measured", "result"], rows, text_columns=2)]
     for section, rows in results.items():
-        draw = {"process": process_table, "examples": examples_table, "startup": startup_table}.get(
-            section, time_table
-        )
+        draw = {"process": process_table, "examples": examples_table, "startup": startup_table}.get(section, time_table)
         blocks += [f"### {TITLES[section]}", draw(rows)]
         blocks.append(ratio_table(rows, RATIOS.get(section, []), with_mean=section != "predict"))
 

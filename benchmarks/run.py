@@ -106,10 +106,7 @@ class Benchmark:
             return time_process(PROCESS, "first_use", framework, NUMBA_CACHE_DIR=str(self.folder / "kernels"))
 
         imports = {"minidl": Entry(), "numpy": Entry()}
-        yield (
-            "import",
-            alternate(imports, 3 * self.rounds, lambda name: time_process("-c", IMPORT.format(name))),
-        )
+        yield ("import", alternate(imports, 3 * self.rounds, lambda name: time_process("-c", IMPORT.format(name))))
         yield "empty cache", alternate({name: Entry() for name in self.among(FAST)}, 1, first_use)
         yield "cached", alternate({name: Entry() for name in self.among(FAST, NUMPY)}, self.rounds, first_use)
 
@@ -130,18 +127,7 @@ class Benchmark:
 
 
 # The early sections compile any kernels that are not yet cached, so the whole-process runs find them ready.
-SECTIONS = [
-    "epoch",
-    "held-out",
-    "late",
-    "predict",
-    "layers",
-    "methods",
-    "scale",
-    "process",
-    "examples",
-    "startup",
-]
+SECTIONS = ["epoch", "held-out", "late", "predict", "layers", "methods", "scale", "process", "examples", "startup"]
 
 
 def main() -> None:

@@ -41,13 +41,7 @@ def epoch_targets(rows: dict[str, Row]) -> Iterator[Target]:
         return min(pairs, key=lambda pair: -1 if math.isnan(pair[1]) else pair[1])
 
     over_best, over_torch = "minidl fast over the best peer", "minidl NumPy over PyTorch"
-    yield (
-        f"{over_best}, geometric mean of the seven",
-        geometric_mean(speedups(MAIN, FAST, None)),
-        "≥",
-        2,
-        TIMES,
-    )
+    yield (f"{over_best}, geometric mean of the seven", geometric_mean(speedups(MAIN, FAST, None)), "≥", 2, TIMES)
     for name, value in zip(CONVOLUTIONAL, speedups(CONVOLUTIONAL, FAST, None), strict=True):
         yield f"{over_best}, {name}", value, "≥", 2.5, TIMES
     for words, other in ((over_best, None), ("minidl fast over minidl NumPy", NUMPY)):
@@ -84,13 +78,7 @@ def startup_targets(rows: dict[str, Row]) -> Iterator[Target]:
     imports, empty, cached = (rows.get(name, {}) for name in ("import", "empty cache", "cached"))
     yield "time of `import minidl` over `import numpy`", speedup(imports, "numpy", "minidl"), "≤", 1.5, TIMES
     yield "compiling the kernels, once", figure(empty, FAST) - figure(cached, FAST), "≤", 20, SECONDS
-    yield (
-        "what cached kernels add to a process",
-        figure(cached, FAST) - figure(cached, NUMPY),
-        "≤",
-        1,
-        SECONDS,
-    )
+    yield ("what cached kernels add to a process", figure(cached, FAST) - figure(cached, NUMPY), "≤", 1, SECONDS)
 
 
 def source_network_targets(epochs: dict[str, Row], examples: dict[str, Row]) -> Iterator[Target]:
@@ -107,13 +95,7 @@ def scale_targets(rows: dict[str, Row]) -> Iterator[Target]:
     """Ten times the rows should take about ten times as long."""
     for method in ("fit", "evaluate", "predict"):
         few, many = (figure(rows.get(f"{method}, {count:,} rows", {}), NUMPY) for count in MAPPED_ROWS)
-        yield (
-            f"time of `{method}` on ten times the memory-mapped rows, minidl NumPy",
-            many / few,
-            "≤",
-            12,
-            TIMES,
-        )
+        yield (f"time of `{method}` on ten times the memory-mapped rows, minidl NumPy", many / few, "≤", 12, TIMES)
 
 
 def targets(results: Results) -> Iterator[list[str]]:

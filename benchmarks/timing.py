@@ -97,9 +97,7 @@ def alternate(row: Row, rounds: int, measure: Callable[[str], dict[str, float]])
 
 
 def best_peer(row: Row) -> float:
-    times = [
-        entry.value() for name, entry in row.items() if name not in MINIDL and entry.rounds and not entry.note
-    ]
+    times = [entry.value() for name, entry in row.items() if name not in MINIDL and entry.rounds and not entry.note]
     return min(times, default=float("nan"))
 
 

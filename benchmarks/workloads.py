@@ -89,9 +89,7 @@ MAIN = {
 LATE_EPOCH = 15  # long enough for the moments of unused weights to decay into subnormal numbers
 
 RECIPES = {
-    "dense": Recipe(
-        replace(MAIN["relu-adam"], rows=60_000, optimizer="AdamW", lr=1e-2), epochs=3, accuracy=0.983
-    ),
+    "dense": Recipe(replace(MAIN["relu-adam"], rows=60_000, optimizer="AdamW", lr=1e-2), epochs=3, accuracy=0.983),
     "convolutional": Recipe(
         replace(
             MAIN["lenet"],
@@ -110,9 +108,7 @@ def layer_workloads(width: int, image: tuple[int, int, int], batch: int) -> dict
     """One model for each layer, with as little around the layer as lets it learn."""
 
     def regression(*layers: Layer, data: str = "random") -> Workload:
-        return Workload(
-            (*layers, ("Dense", 1)), data, (8,), 40 * batch, batch, 0.5, "MeanSquaredError", lr=lr
-        )
+        return Workload((*layers, ("Dense", 1)), data, (8,), 40 * batch, batch, 0.5, "MeanSquaredError", lr=lr)
 
     def digits(*layers: Layer) -> Workload:
         return Workload((*layers, ("Dense", 10), SOFTMAX), "mnist", IMAGE, 40 * batch, batch, goal=1.6)

@@ -68,9 +68,7 @@ def load_digits(flags: argparse.Namespace, fashion: bool = False) -> Digits:
     except DownloadError as error:
         if fashion:
             raise SystemExit(f"error: {error}") from None
-        print(
-            f"{error}\n\nUsing the bundled sample instead. The results below are the sample's, not MNIST's.\n"
-        )
+        print(f"{error}\n\nUsing the bundled sample instead. The results below are the sample's, not MNIST's.\n")
         name, ((x, y), test) = "bundled sample", load_mnist_sample(dtype=flags.dtype)
     except (ValueError, OSError) as error:
         raise SystemExit(f"error: {error}") from None

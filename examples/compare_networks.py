@@ -121,9 +121,7 @@ def write_csv(candidates: list[Candidate], path: Path) -> None:
         writer = csv.writer(file)
         writer.writerow(["depth", "width", "lr", "seeds", "diverged", "val_accuracy", "spread", "seconds"])
         for each in candidates:
-            figures = [
-                "" if each.diverged else f"{v:.5f}" for v in (each.accuracy, each.spread, each.seconds)
-            ]
+            figures = ["" if each.diverged else f"{v:.5f}" for v in (each.accuracy, each.spread, each.seconds)]
             writer.writerow([each.depth, each.width, each.lr, len(each.trials), each.diverged, *figures])
 
 
@@ -131,9 +129,7 @@ def draw(candidates: list[Candidate], title: str, path: Path) -> None:
     """A column for each learning rate, with accuracy above and time below, by width and depth."""
     from matplotlib.figure import Figure
 
-    depths, widths, rates = (
-        sorted({getattr(c, name) for c in candidates}) for name in ("depth", "width", "lr")
-    )
+    depths, widths, rates = (sorted({getattr(c, name) for c in candidates}) for name in ("depth", "width", "lr"))
     found = {(each.depth, each.width, each.lr): each for each in candidates}
     figure = Figure(figsize=(max(3.4 * len(rates), 7), 6.5), layout="constrained")
     panels = figure.subplots(2, len(rates), sharex=True, sharey="row", squeeze=False, height_ratios=[2, 1])

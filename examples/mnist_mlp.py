@@ -84,8 +84,6 @@ if __name__ == "__main__":
         print(f"\n{name}, scored on the {digits.name}")
         started = time.perf_counter()
         model = recipes[name](digits, flags)
-        table.append(
-            f"{name:<10} {time.perf_counter() - started:8.1f}   {score(model, digits.x_test, digits.y_test)}"
-        )
+        table.append(f"{name:<10} {time.perf_counter() - started:8.1f}   {score(model, digits.x_test, digits.y_test)}")
     save_and_plot(model, digits, flags)
     print(*table, sep="\n")

@@ -12,19 +12,7 @@ from itertools import pairwise
 import numpy as np
 from common import Digits, load_digits, parse_flags, save_and_plot, score
 
-from minidl import (
-    SGD,
-    AdamW,
-    Callback,
-    CrossEntropy,
-    Dense,
-    Flatten,
-    OneCycle,
-    ReLU,
-    Sequential,
-    Sigmoid,
-    Softmax,
-)
+from minidl import SGD, AdamW, Callback, CrossEntropy, Dense, Flatten, OneCycle, ReLU, Sequential, Sigmoid, Softmax
 
 
 class Report(Callback):
@@ -33,8 +21,7 @@ class Report(Callback):
     def on_epoch_end(self, model: Sequential, epoch: int, figures: dict[str, float]) -> None:
         if epoch % 100 == 1:
             print(
-                f"before update {epoch:4}: cost {figures['loss']:.4f}, accuracy {figures['accuracy']:.2%}",
-                flush=True,
+                f"before update {epoch:4}: cost {figures['loss']:.4f}, accuracy {figures['accuracy']:.2%}", flush=True
             )
 
 
@@ -45,10 +32,7 @@ def from_source(digits: Digits, flags: Namespace) -> Sequential:
     sizes = [784, *(flags.hidden or [784]), 10]
     hidden = [layer for size in sizes[1:-1] for layer in (Dense(size, lr_scale=lr_scale), Sigmoid())]
     model = Sequential(
-        [Flatten(), *hidden, Dense(10), Softmax()],
-        input_shape=(28, 28, 1),
-        seed=flags.seed,
-        dtype=flags.dtype,
+        [Flatten(), *hidden, Dense(10), Softmax()], input_shape=(28, 28, 1), seed=flags.seed, dtype=flags.dtype
     )
 
     random = np.random.RandomState(flags.seed)
@@ -94,6 +78,4 @@ if __name__ == "__main__":
     print(f"{digits.name}: {score(model, digits.x_test, digits.y_test)}")
     save_and_plot(model, digits, flags)
     if flags.recipe is None:
-        print(
-            "\nFor the source's own run, which takes up to an hour, add: --recipe published --dtype float64"
-        )
+        print("\nFor the source's own run, which takes up to an hour, add: --recipe published --dtype float64")

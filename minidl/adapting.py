@@ -23,9 +23,7 @@ def adapt(model: Layer, data: Data, rows: np.ndarray) -> None:
     """Adapt, in order, each `Standardize` that has not learned its statistics yet."""
     for layer in model.walk():
         if isinstance(layer, Standardize) and not layer.adapted:
-            tapped = substituted(
-                model, {layer: _Tap()} | {parameter: parameter for parameter in model.state()}
-            )
+            tapped = substituted(model, {layer: _Tap()} | {parameter: parameter for parameter in model.state()})
             layer.adapt_to_blocks(_arrivals(tapped, data, rows))
 
 

@@ -183,6 +183,4 @@ def _find_class(class_id: str) -> type[Configurable]:
     for cls in reversed(Configurable.registry.values()):
         if module and cls.__name__ == name and not cls.built_in:
             return cls
-    raise ValueError(
-        f"it uses the class {name}, which is not defined here. Define or import {name} before load"
-    )
+    raise ValueError(f"it uses the class {name}, which is not defined here. Define or import {name} before load")

@@ -163,9 +163,7 @@ class Checkpoint(Monitor):
 
     def on_fit_begin(self, model: Sequential) -> None:
         earlier = model.history.get(self.monitor, []) if self.path.exists() else []
-        self.lowest = min(
-            (self.badness(value) for value in earlier if not math.isnan(value)), default=math.inf
-        )
+        self.lowest = min((self.badness(value) for value in earlier if not math.isnan(value)), default=math.inf)
 
     def on_epoch_end(self, model: Sequential, epoch: int, figures: dict[str, float]) -> None:
         if not self.best_only or self.improved(figures):

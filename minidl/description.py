@@ -181,9 +181,7 @@ def _check_layers(model: Layer) -> None:
 
 def _check_row(shape: Shape) -> None:
     if len(shape) > MAX_AXES or math.prod(shape) > MAX_VALUES:
-        raise ValueError(
-            f"A row is too large for a file, with over {MAX_VALUES:,} values or {MAX_AXES} axes."
-        )
+        raise ValueError(f"A row is too large for a file, with over {MAX_VALUES:,} values or {MAX_AXES} axes.")
 
 
 def _tied_values(tied: dict[str, str], tensors: Tensors) -> int:

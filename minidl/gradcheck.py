@@ -21,12 +21,7 @@ NUDGE = 0.02
 
 
 def check_gradients(
-    subject: Layer | Loss,
-    x: ArrayLike,
-    targets: ArrayLike | None = None,
-    *,
-    training: bool = True,
-    seed: int = 0,
+    subject: Layer | Loss, x: ArrayLike, targets: ArrayLike | None = None, *, training: bool = True, seed: int = 0
 ) -> None:
     r"""Check a layer's or a loss's gradients against $(f(x + h) - f(x - h)) / 2h$ in float64.
 
@@ -110,9 +105,7 @@ def _check_layer(layer: Layer, x: np.ndarray, training: bool, rng: Generator, nu
         slopes.compare("the gradient of input", x, x_grad)
     paths = {part: path for path, part in reversed(list(layer.named_parts()))}
     for parameter, grad in zip(parameters, grads, strict=True):
-        slopes.compare(
-            f"what backward adds (+=) to the gradient of {paths[parameter]}", parameter.value, grad
-        )
+        slopes.compare(f"what backward adds (+=) to the gradient of {paths[parameter]}", parameter.value, grad)
 
     if not _alike(grads, gradients(needs_input_grad=False)[1:]):
         raise AssertionError(f"{name}.backward must add to each .grad even if ctx.needs_input_grad is False.")
@@ -179,10 +172,7 @@ class _Slopes:
     ) -> None:
         estimates = []
         for step in steps:  # a shorter step may stop short of a kink, a sharp bend or the domain's edge
-            sides = [
-                *self._one_side(array, where, direction, -step),
-                *self._one_side(array, where, direction, step),
-            ]
+            sides = [*self._one_side(array, where, direction, -step), *self._one_side(array, where, direction, step)]
             if not sides:
                 continue
             slope, gap = sum(sides) / len(sides), max(sides) - min(sides)
@@ -196,9 +186,7 @@ class _Slopes:
             if where is ... or not (self.judges_kinks or np.isnan(claimed)):
                 return
             if len(estimates) < 2 or abs(estimates[-1]) > 10 * abs(estimates[-2]) + allowed:
-                raise ValueError(
-                    f"{label} has no finite slope at {array[where]:g}. Check it at other values."
-                )
+                raise ValueError(f"{label} has no finite slope at {array[where]:g}. Check it at other values.")
             if abs(claimed - slope) <= allowed + gap / 2:
                 return
         raise AssertionError(f"{label} is {claimed:.9g}, but finite differences give {estimates[-1]:.9g}.")

@@ -31,8 +31,7 @@ class History(dict[str, list[float]]):
 
     def _repr_html_(self) -> str:
         rows = [
-            [str(epoch), *(f"{v:.4g}" for v in row)]
-            for epoch, row in enumerate(zip(*self.values(), strict=True), 1)
+            [str(epoch), *(f"{v:.4g}" for v in row)] for epoch, row in enumerate(zip(*self.values(), strict=True), 1)
         ]
         if len(rows) > 30:
             rows[10:-10] = [["..."] * len(rows[0])]
@@ -43,11 +42,7 @@ def html_table(rows: list[list[str]]) -> str:
     """A table for notebooks, whose first row is the heading."""
 
     def line(cells: list[str], tag: str) -> str:
-        return (
-            "<tr>"
-            + "".join(f'<{tag} style="white-space: pre">{html.escape(c)}</{tag}>' for c in cells)
-            + "</tr>"
-        )
+        return "<tr>" + "".join(f'<{tag} style="white-space: pre">{html.escape(c)}</{tag}>' for c in cells) + "</tr>"
 
     body = "".join(line(row, "td") for row in rows[1:])
     return f"<table><thead>{line(rows[0], 'th')}</thead><tbody>{body}</tbody></table>"

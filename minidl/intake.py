@@ -31,12 +31,12 @@ class Data:
 
     def take(self, array: np.ndarray, rows: Rows) -> np.ndarray:
         """Some rows of `x` or `targets` as a plain array, which is read-only if it is the user's memory."""
-        taken = np.ascontiguousarray(array[rows], self.dtype)
-        if not taken.flags.aligned:
-            return taken.copy()
         if isinstance(rows, slice):
-            taken.flags.writeable = False
-        return taken
+            picked = array[rows]
+            picked.setflags(write=False)
+        else:  # take() is the quicker, but would first copy the whole of an array that is not plain
+            picked = array.take(rows, axis=0) if array.flags.c_contiguous and array.flags.aligned else array[rows]
+        return np.ascontiguousarray(picked if picked.flags.aligned else picked.copy(), self.dtype)
 
     def subset(self, rows: np.ndarray) -> Data:
         """A copy of a few examples, unweighted."""
@@ -102,9 +102,7 @@ class Seen:
         if not 0 < held < count:
             raise ValueError(f"validation_split={fraction} of {count} rows leaves one side with no rows.")
         order = (
-            np.random.default_rng(self.split).permutation(count)
-            if isinstance(self.split, int)
-            else np.arange(count)
+            np.random.default_rng(self.split).permutation(count) if isinstance(self.split, int) else np.arange(count)
         )
         return np.sort(order[:-held]), np.sort(order[-held:])
 

@@ -86,21 +86,14 @@ class Loss(Configurable):
         self, outputs: ArrayLike, targets: ArrayLike, sample_weight: ArrayLike | None = None
     ) -> tuple[float, np.ndarray]:
         """The loss of a batch, and its gradient with respect to `outputs`."""
-        outputs, targets = (
-            validation.numeric_array("outputs", outputs),
-            validation.numeric_array("y", targets),
-        )
+        outputs, targets = (validation.numeric_array("outputs", outputs), validation.numeric_array("y", targets))
         dtype = np.float32 if outputs.dtype == np.float32 else np.float64
         if len(targets) != len(outputs):
-            raise ValueError(
-                f"The outputs have shape {outputs.shape} but the targets have shape {targets.shape}."
-            )
+            raise ValueError(f"The outputs have shape {outputs.shape} but the targets have shape {targets.shape}.")
         validation.finite_range("y", targets, dtype)
         targets, weights = self.checked(targets, sample_weight, outputs.shape[1:])
         shares = np.full(len(outputs), 1 / len(outputs)) if weights is None else weights / weights.sum()
-        losses, grad = self.weighted(
-            outputs.astype(dtype, copy=False), targets.astype(dtype), shares.astype(dtype)
-        )
+        losses, grad = self.weighted(outputs.astype(dtype, copy=False), targets.astype(dtype), shares.astype(dtype))
         return float(losses @ shares), grad
 
 
@@ -227,9 +220,7 @@ class CrossEntropy(LogLoss):
 
     activation = Softmax
 
-    def __init__(
-        self, *, label_smoothing: float = 0.0, class_weight: Any = None, from_logits: bool = False
-    ) -> None:
+    def __init__(self, *, label_smoothing: float = 0.0, class_weight: Any = None, from_logits: bool = False) -> None:
         self.label_smoothing = real("label_smoothing", label_smoothing, below=1)
         if isinstance(class_weight, Mapping):
             class_weight = {whole("A class", c, 0): real("class_weight", w) for c, w in class_weight.items()}
@@ -266,13 +257,9 @@ class CrossEntropy(LogLoss):
             )
         classes = output_shape[0]
         if isinstance(self.class_weight, Mapping) and max(self.class_weight, default=0) >= classes:
-            raise ValueError(
-                f"class_weight names class {max(self.class_weight)}, but there are {classes} outputs."
-            )
+            raise ValueError(f"class_weight names class {max(self.class_weight)}, but there are {classes} outputs.")
         if isinstance(self.class_weight, tuple | list) and len(self.class_weight) != classes:
-            raise ValueError(
-                f"class_weight has {len(self.class_weight)} entries, but there are {classes} outputs."
-            )
+            raise ValueError(f"class_weight has {len(self.class_weight)} entries, but there are {classes} outputs.")
         if targets.size == len(targets):
             labels = targets.reshape(-1).astype(np.float64)
             for row in np.flatnonzero((labels < 0) | (labels >= classes) | (labels != np.floor(labels)))[:1]:
@@ -325,10 +312,7 @@ class BinaryCrossEntropy(LogLoss):
     def rows(self, outputs: np.ndarray, targets: np.ndarray) -> RowLosses:
         yes, no = targets * np.array(self.pos_weight, outputs.dtype), 1 - targets
         if not self.from_logits:
-            (if_yes, yes_grad), (if_no, no_grad) = (
-                self.log_terms(outputs, yes),
-                self.log_terms(1 - outputs, no),
-            )
+            (if_yes, yes_grad), (if_no, no_grad) = (self.log_terms(outputs, yes), self.log_terms(1 - outputs, no))
             return _mean_by_row(if_yes + if_no, yes_grad - no_grad)
         # -log(sigmoid(z)) = max(-z, 0) + log(1 + exp(-|z|)), in which nothing overflows.
         shared = np.log1p(np.exp(-np.abs(outputs)))
@@ -338,9 +322,7 @@ class BinaryCrossEntropy(LogLoss):
     def check_targets(self, targets: np.ndarray, output_shape: Shape) -> np.ndarray:
         targets = super().check_targets(targets, output_shape)
         if np.shape(self.pos_weight) not in ((), output_shape[-1:]):
-            raise ValueError(
-                f"pos_weight has {np.size(self.pos_weight)} entries for outputs of shape {output_shape}."
-            )
+            raise ValueError(f"pos_weight has {np.size(self.pos_weight)} entries for outputs of shape {output_shape}.")
         if targets.min() < 0 or targets.max() > 1:
             raise ValueError(
                 f"BinaryCrossEntropy takes targets from 0 to 1, but these run from {targets.min():g} to "

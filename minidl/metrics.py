@@ -35,9 +35,7 @@ def _is_multilabel(true: np.ndarray, predicted: np.ndarray) -> bool:
 def _classes(true: np.ndarray, predicted: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
     """Class numbers for both, and how many classes there are."""
     count = max(2, true.shape[1], predicted.shape[1])
-    true, guessed = (
-        y.argmax(axis=1) if y.shape[1] > 1 else np.rint(y[:, 0]).astype(int) for y in (true, predicted)
-    )
+    true, guessed = (y.argmax(axis=1) if y.shape[1] > 1 else np.rint(y[:, 0]).astype(int) for y in (true, predicted))
     if predicted.dtype.kind == "f" and (predicted[:, 0] % 1).any():  # scores, which may overshoot the labels
         guessed = guessed.clip(0, max(count - 1, true.max()))
     return true, guessed, max(count, true.max() + 1, guessed.max() + 1)
@@ -70,9 +68,7 @@ def confusion_matrix(y_true: ArrayLike, y_pred: ArrayLike) -> np.ndarray:
     """
     true, predicted = _arrays(y_true, y_pred)
     if _is_multilabel(true, predicted) and ((true > 0.5).sum(1) != 1).any():
-        raise ValueError(
-            "A confusion matrix needs one class a row, but y_true has rows with several or none."
-        )
+        raise ValueError("A confusion matrix needs one class a row, but y_true has rows with several or none.")
     true, predicted, count = _classes(true, predicted)
     if min(true.min(), predicted.min()) < 0 or count > MAX_CLASSES:
         raise ValueError(f"Classes must be numbered from 0 to at most {MAX_CLASSES - 1:,}.")

@@ -159,9 +159,7 @@ def _window(layer: layers.windows.Windowed, shape: Shape) -> dict[str, Any]:
 
 def _conv(graph: _Graph, layer: layers.Conv2D, x: str, shape: Shape) -> str:
     kernels = graph.constant(layer.weights.value.transpose(3, 2, 0, 1), key=(layer.weights, "filters first"))
-    return graph.channels_first(
-        "Conv", x, shape, kernels, *graph.weights(layer.bias), **_window(layer, shape)
-    )
+    return graph.channels_first("Conv", x, shape, kernels, *graph.weights(layer.bias), **_window(layer, shape))
 
 
 def _pool(kind: str) -> _Converter:

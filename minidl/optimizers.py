@@ -52,16 +52,12 @@ class Optimizer(Configurable):
         self._packed: list[Parameter] = []
         self.packs: list[Pack] = []
 
-    def update(
-        self, weights: np.ndarray, grad: np.ndarray, state: Sequence[np.ndarray], lr: float, step: int
-    ) -> None:
+    def update(self, weights: np.ndarray, grad: np.ndarray, state: Sequence[np.ndarray], lr: float, step: int) -> None:
         """Change `weights` and `state` in place, element by element. `grad` may be overwritten.
 
         The arrays are flat, and may hold several parameters or part of one. `step` counts from 1.
         """
-        raise NotImplementedError(
-            f"{type(self).__name__} needs an update(weights, grad, state, lr, step) method."
-        )
+        raise NotImplementedError(f"{type(self).__name__} needs an update(weights, grad, state, lr, step) method.")
 
     def decay(self, weights: np.ndarray, grad: np.ndarray, lr: float) -> None:
         """Apply `weight_decay`, just before `update`."""
@@ -112,11 +108,7 @@ class Optimizer(Configurable):
 
     def position_at(self, steps_per_epoch: int) -> float:
         """The position for epochs of another length. A schedule in epochs stays as far along as it was."""
-        if (
-            isinstance(self._lr, Schedule)
-            and self._lr.epochs
-            and self.steps_per_epoch not in (None, steps_per_epoch)
-        ):
+        if isinstance(self._lr, Schedule) and self._lr.epochs and self.steps_per_epoch not in (None, steps_per_epoch):
             return self.position * steps_per_epoch / (self.steps_per_epoch or 1)
         return self.position
 
@@ -132,6 +124,10 @@ class Optimizer(Configurable):
                     "Pass a new optimizer, or assign a new rate or schedule to model.optimizer.lr."
                 )
 
+    def until_flush(self, count: int) -> int:
+        """How many of the next `count` steps may be taken before `advance` is called."""
+        return min(count, FLUSH_EVERY - self.steps % FLUSH_EVERY) if self.slots else count
+
     def advance(self, count: int) -> None:
         """Count steps that were just taken on the packed parameters."""
         self.steps += count
@@ -139,7 +135,7 @@ class Optimizer(Configurable):
         for pack in self.packs:
             for memory in pack.memories:
                 memory.steps += count
-            if self.steps % FLUSH_EVERY == 0:
+            if self.slots and self.steps % FLUSH_EVERY == 0:
                 limits, state = np.finfo(pack.flat.dtype), pack.flat[2:]
                 state *= np.abs(state) > limits.tiny / limits.eps
 
@@ -196,9 +192,7 @@ class SGD(Optimizer):
         return 1 if self.momentum else 0
 
     # --8<-- [start:sgd]
-    def update(
-        self, weights: np.ndarray, grad: np.ndarray, state: Sequence[np.ndarray], lr: float, step: int
-    ) -> None:
+    def update(self, weights: np.ndarray, grad: np.ndarray, state: Sequence[np.ndarray], lr: float, step: int) -> None:
         if self.momentum:
             (velocity,) = state
             velocity *= self.momentum
@@ -237,9 +231,7 @@ class Adam(Optimizer):
         self.betas = real("betas", first, below=1), real("betas", second, below=1)
         self.eps = real("eps", eps, positive=True)
 
-    def update(
-        self, weights: np.ndarray, grad: np.ndarray, state: Sequence[np.ndarray], lr: float, step: int
-    ) -> None:
+    def update(self, weights: np.ndarray, grad: np.ndarray, state: Sequence[np.ndarray], lr: float, step: int) -> None:
         (mean, square), (beta1, beta2) = state, self.betas
         mean *= beta1
         mean += (1 - beta1) * grad
@@ -300,9 +292,7 @@ class RMSprop(Optimizer):
         super().__init__(lr, weight_decay=weight_decay, clip_norm=clip_norm)
         self.alpha, self.eps = real("alpha", alpha, below=1), real("eps", eps, positive=True)
 
-    def update(
-        self, weights: np.ndarray, grad: np.ndarray, state: Sequence[np.ndarray], lr: float, step: int
-    ) -> None:
+    def update(self, weights: np.ndarray, grad: np.ndarray, state: Sequence[np.ndarray], lr: float, step: int) -> None:
         (square,) = state
         square *= self.alpha
         square += (1 - self.alpha) * grad * grad

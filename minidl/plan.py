@@ -77,9 +77,9 @@ class Plan:
             layers, self.head, self.loss = join_head(layers, loss)
         self.input_shape, self.training, self.with_outputs = input_shape, training, with_outputs
         self.learners, self.state = learners or [], model.state()
-        first = next(
-            (i for i, layer in enumerate(layers) if set(layer.state()) & set(self.learners)), len(layers)
-        )
+        for parameter in self.state:
+            parameter.conform()
+        first = next((i for i, layer in enumerate(layers) if set(layer.state()) & set(self.learners)), len(layers))
         self.fixed, self.learning = Chain(layers[:first]), Chain(layers[first:])
         #: Frozen parameters that the backward pass goes through, and so leaves gradients in.
         self.bystanders = list(set(self.learning.state()) - set(self.learners))
@@ -109,9 +109,7 @@ class Plan:
         else:
             losses, grad = self.loss.rows(outputs, targets)
         if losses.shape != (len(x),):
-            raise ValueError(
-                f"{self.loss!r}.rows must give one loss a row, {(len(x),)}, but gave {losses.shape}."
-            )
+            raise ValueError(f"{self.loss!r}.rows must give one loss a row, {(len(x),)}, but gave {losses.shape}.")
         if self.learners:
             learning_ctx.needs_input_grad = False
             self.learning.backward(grad, learning_ctx)

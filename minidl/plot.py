@@ -130,9 +130,7 @@ def worst_mistakes(
     images = validation.numeric_array("x", x)
     shape = _image_shape(images.shape[1:])
     if shape is None:
-        raise ValueError(
-            f"x must hold images, (n, height, width, channels), but its shape is {images.shape}."
-        )
+        raise ValueError(f"x must hold images, (n, height, width, channels), but its shape is {images.shape}.")
     true, scores = (np.asarray(y, float).reshape(len(np.asarray(y)), -1) for y in (y_true, y_pred))
     validation.check_same_length("y_true", true, len(images))
     if scores.shape[1] == 1 and (scores % 1).any() and len(labels) == 2:  # the probability of class 1

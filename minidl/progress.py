@@ -33,10 +33,7 @@ class Progress:
             return
         seconds = time.perf_counter() - self.started
         parts = [f"epoch {epoch}/{self.first + self.epochs - 1}"]
-        parts += [
-            f"{name} {value:{'.4f' if 1e-3 <= abs(value) < 1e5 else '.3g'}}"
-            for name, value in figures.items()
-        ]
+        parts += [f"{name} {value:{'.4f' if 1e-3 <= abs(value) < 1e5 else '.3g'}}" for name, value in figures.items()]
         parts.append(f"{seconds:.1f} s" + (f", {seconds / done * left:.0f} s left" if left else ""))
         line = "  ".join(parts).encode("ascii", "backslashreplace").decode()  # safe on any console
         if self.bar is None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -68,31 +69,32 @@ class Runner:
         self.run = self._runnable(plan)
         self._lane_plans = [(self.run, plan.learners)]
         self._replay = ops.recorder().StepReplay(plan, Context) if self.compiled and plan.training else None
-        self._weights = sum(parameter.value.size for parameter in plan.state)
+        # A chunk reads all the weights, so it must be worth that; and NumPy's images need long runs of rows.
+        weights = sum(parameter.value.size for parameter in plan.state)
+        run = 8 if self.compiled else min(64, 4_000_000 / plan.row_values)
+        self._fewest_rows = max(4 * weights / plan.row_values, run)
 
     def _runnable(self, plan: Plan) -> Callable[..., list[np.ndarray]]:
         return ops.recorder().Recorded(plan, Context) if self.compiled else plan.run
 
-    def _chunks(self, count: int, values: int = CHUNK_VALUES) -> list[slice]:
-        # Each chunk reads all the weights, so it must be large enough to be worth that.
-        most = max(8, max(values, 4 * self._weights) // self.plan.row_values)
-        if count <= most or not self.plan.rowwise:
+    def _chunks(self, count: int, is_replayed: bool = False) -> list[slice]:
+        values = REPLAYED_CHUNK_VALUES if is_replayed else CHUNK_VALUES
+        ideal = max(values / self.plan.row_values, self._fewest_rows)
+        pieces = 2 ** round(math.log2(count / ideal))  # a power of two shares out evenly
+        if pieces < 2 or not self.plan.rowwise:
             return [slice(0, count)]
-        pieces = 2 * -(-count // (2 * most))  # an even number shares out better
         return _slices(count, -(-count // (8 * pieces)) * 8)
 
-    def _lanes(self, count: int, values: int = CHUNK_VALUES) -> list[list[slice]]:
+    def _lanes(self, count: int, is_replayed: bool = False) -> list[list[slice]]:
         """A batch's chunks, dealt into lanes.
 
         Each lane sums the gradients of its own chunks, and the lanes are added in order, so the result does
         not depend on how many threads there are or on which was first.
         """
-        chunks = self._chunks(count, values)
+        chunks = self._chunks(count, is_replayed)
         return [chunks[lane::MOST_LANES] for lane in range(min(len(chunks), MOST_LANES))]
 
-    def infer(
-        self, data: Data, rows: np.ndarray | None = None, batch_size: int | None = None
-    ) -> list[np.ndarray]:
+    def infer(self, data: Data, rows: np.ndarray | None = None, batch_size: int | None = None) -> list[np.ndarray]:
         """The plan's results for these rows, or for all, in new arrays."""
         count = len(data.x if rows is None else rows)
         chunks = self._chunks(count) if batch_size is None else _slices(count, whole("batch_size", batch_size))
@@ -117,7 +119,7 @@ class Runner:
     def train(self, data: Data, batches: np.ndarray, optimizer: Optimizer, rng: Generator) -> list[np.ndarray]:
         """Take a step for each row of `batches`, and return the plan's results, row by row."""
         size = batches.shape[1]
-        if self._replay and self._replay.suits(lanes := self._lanes(size, REPLAYED_CHUNK_VALUES), optimizer):
+        if self._replay and self._replay.suits(lanes := self._lanes(size, is_replayed=True), optimizer):
             return self._replay.train(data, batches, lanes, optimizer, rng)
         results, lanes = Results(batches.size), self._lanes(size)
         with ops.single_threaded_blas if len(lanes) > 1 else contextlib.nullcontext():

@@ -58,9 +58,7 @@ class Runners:
         assert model.input_shape is not None
         parameters = model.parameters()
         learners = [parameter for parameter in parameters if parameter.lr_scale] if training else None
-        plan = Plan(
-            model, model.input_shape, loss, learners=learners, training=training, with_outputs=with_outputs
-        )
+        plan = Plan(model, model.input_shape, loss, learners=learners, training=training, with_outputs=with_outputs)
         runner = Runner(plan, compiled)
         # A user's layer may change in ways that a fingerprint cannot see, such as a list that grows.
         if all(layer.built_in for layer in model.walk()):
@@ -72,14 +70,10 @@ class Runners:
 def gradients_of(model: Sequential, data: Data, loss: Loss, training: bool) -> list[np.ndarray]:
     """Every parameter's gradient over all the data, found on stand-ins that leave the model alone."""
     assert model.input_shape is not None
-    plan = Plan(
-        model, model.input_shape, loss, learners=model.parameters(), training=training, with_outputs=False
-    )
+    plan = Plan(model, model.input_shape, loss, learners=model.parameters(), training=training, with_outputs=False)
     plan = plan.with_arrays(lambda parameter: (parameter.value.copy(), np.zeros_like(parameter.grad)))
     rows = np.arange(len(data.x))
     with ops.single_threaded_blas:
         runner = Runner(plan, ops.compiled(model.dtype))
-        runner.accumulate(
-            data, rows, data.shares(rows[None])[0], copy.deepcopy(model.rng), Results(len(rows))
-        )
+        runner.accumulate(data, rows, data.shares(rows[None])[0], copy.deepcopy(model.rng), Results(len(rows)))
     return [parameter.grad for parameter in plan.learners]

@@ -45,9 +45,7 @@ def load(path: str | os.PathLike[str]) -> Sequential:
     except ValueError as error:
         raise ValueError(f"Cannot load {path}: {str(error).rstrip('.')}.") from error
     except Exception as error:  # a wrong type or a missing entry, anywhere in the description
-        raise ValueError(
-            f"Cannot load {path}: it is damaged, or does not fit its classes ({error!r})."
-        ) from error
+        raise ValueError(f"Cannot load {path}: it is damaged, or does not fit its classes ({error!r}).") from error
 
 
 def to_bytes(text: str, tensors: Tensors) -> bytes:

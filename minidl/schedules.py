@@ -35,9 +35,7 @@ class Schedule(Configurable):
         if self.epochs is None:
             return self.steps or 0
         if steps_per_epoch is None:
-            raise ValueError(
-                f"{self!r} counts epochs, which only fit knows. In your own loop, give it steps=."
-            )
+            raise ValueError(f"{self!r} counts epochs, which only fit knows. In your own loop, give it steps=.")
         return self.epochs * steps_per_epoch
 
     def __call__(self, step: float, steps_per_epoch: int | None = None) -> float:
@@ -57,9 +55,7 @@ class StepDecay(Schedule):
         [1.0, 1.0, 0.5, 0.5, 0.25]
     """
 
-    def __init__(
-        self, lr: float, *, factor: float = 0.1, epochs: int | None = None, steps: int | None = None
-    ) -> None:
+    def __init__(self, lr: float, *, factor: float = 0.1, epochs: int | None = None, steps: int | None = None) -> None:
         super().__init__(lr, epochs=epochs, steps=steps)
         self.factor = real("factor", factor, positive=True, below=1)
 

@@ -70,9 +70,7 @@ class Sequential(Chain):
         self.seed = None if seed is None else whole("seed", seed, least=0)
         self.rng = np.random.default_rng(self.seed)
         self.loss: Loss | None = None if loss is None else instance("loss", loss, Loss)
-        self.optimizer: Optimizer | None = (
-            None if optimizer is None else instance("optimizer", optimizer, Optimizer)
-        )
+        self.optimizer: Optimizer | None = None if optimizer is None else instance("optimizer", optimizer, Optimizer)
         self.metrics: scoring.Metrics = {}
         self.history, self.stop_training = History(), False
         self.input_shape: Shape | None = None
@@ -134,9 +132,7 @@ class Sequential(Chain):
             rows, held = intake.hold_out(self, data, validation_data, validation_split, loss, seen)
             size = len(rows) if batch_size is None else min(whole("batch_size", batch_size), len(rows))
             plan = self.runners.training(self, loss, bool(wanted)).plan
-            if (isinstance(plan.loss, LogLoss) and not plan.loss.from_logits) or (
-                plan.mixes_rows and size < 2
-            ):
+            if (isinstance(plan.loss, LogLoss) and not plan.loss.from_logits) or (plan.mixes_rows and size < 2):
                 gradients_of(self, data.subset(rows[:size][:32]), loss, True)  # only a trial can refuse these
             runs = training.batch_runs(len(rows), size, plan.mixes_rows)
             steps_per_epoch = sum(steps for steps, _ in runs)
@@ -224,9 +220,7 @@ class Sequential(Chain):
         """
         loss = self._required("loss", loss, Loss)
         with building.undone_on_error(self):
-            return gradients_of(
-                self, intake.examples(self, x, y, sample_weight, loss, self.seen), loss, training
-            )
+            return gradients_of(self, intake.examples(self, x, y, sample_weight, loss, self.seen), loss, training)
 
     def context(self, training: bool = False) -> Context:
         """A context for one `forward` and its `backward`, for a loop of your own."""
@@ -248,9 +242,7 @@ class Sequential(Chain):
     def set_weights(self, arrays: Iterable[ArrayLike]) -> None:
         """Copy in arrays like those of `get_weights`. If any is wrong, nothing changes."""
         parameters = self._weights()
-        given = [
-            validation.numeric_array(f"arrays[{i}]", np.asarray(a)[None])[0] for i, a in enumerate(arrays)
-        ]
+        given = [validation.numeric_array(f"arrays[{i}]", np.asarray(a)[None])[0] for i, a in enumerate(arrays)]
         shapes, expected = [array.shape for array in given], [each.value.shape for each in parameters]
         if shapes != expected:
             raise ValueError(
@@ -297,27 +289,18 @@ class Sequential(Chain):
 
     def _weights(self) -> list[Parameter]:
         if not all(layer.built for layer in self.layers):
-            raise ValueError(
-                "The model has no weights yet. Give it input_shape=, or call fit or predict first."
-            )
+            raise ValueError("The model has no weights yet. Give it input_shape=, or call fit or predict first.")
         return [parameter for parameter in self.state() if not isinstance(parameter, Counter)]
 
     def _required(self, name: str, given: Any, kind: type) -> Any:
         value = getattr(self, name) if given is None else given
         if value is None:
             example = {"loss": "CrossEntropy()", "optimizer": "Adam()"}[name]
-            raise ValueError(
-                f"The model has no {name}. Pass one to Sequential or fit, such as {name}={example}."
-            )
+            raise ValueError(f"The model has no {name}. Pass one to Sequential or fit, such as {name}={example}.")
         return instance(name, value, kind)
 
     def _figures(
-        self,
-        data: Data,
-        rows: np.ndarray | None,
-        loss: Loss,
-        wanted: scoring.Metrics,
-        batch_size: int | None = None,
+        self, data: Data, rows: np.ndarray | None, loss: Loss, wanted: scoring.Metrics, batch_size: int | None = None
     ) -> dict[str, float]:
         with np.errstate(all="ignore"):  # a loss that overflows is reported as such
             results = self.runners.inference(self, loss, bool(wanted)).infer(data, rows, batch_size)

@@ -77,17 +77,14 @@ def _remembering(init: Callable[..., None]) -> Callable[..., None]:
             given = constructor_signature(type(self)).bind(*args, **kwargs)
             given.apply_defaults()
             self._arguments = {
-                name: (value, _same(getattr(self, name, ...), value))
-                for name, value in given.arguments.items()
+                name: (value, _same(getattr(self, name, ...), value)) for name, value in given.arguments.items()
             }
 
     return wrapper
 
 
 def _same(kept: Any, given: Any) -> bool:
-    return kept is given or (
-        isinstance(kept, float | int) and isinstance(given, float | int) and kept == given
-    )
+    return kept is given or (isinstance(kept, float | int) and isinstance(given, float | int) and kept == given)
 
 
 def whole(name: str, value: Any, least: int = 1) -> int:
@@ -100,9 +97,7 @@ def whole(name: str, value: Any, least: int = 1) -> int:
 def real(name: str, value: Any, *, positive: bool = False, below: float = math.inf) -> float:
     """`value` as a Python float, which never widens float32, provided that `0 <= value < below`."""
     if not isinstance(value, numbers.Real) or not 0 <= float(value) < below or (positive and value == 0):
-        rule = ("above 0" if positive else "of at least 0") + (
-            f" and below {below}" if below < math.inf else ""
-        )
+        rule = ("above 0" if positive else "of at least 0") + (f" and below {below}" if below < math.inf else "")
         raise ValueError(f"{name} must be a finite number {rule}, but it is {value!r}.")
     return float(value)
 

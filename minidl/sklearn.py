@@ -55,9 +55,7 @@ class _Network(BaseEstimator):
         sizes = [whole("Each size in hidden", size) for size in np.ravel(self.hidden).tolist()]
         return Sequential([layer for size in sizes for layer in (Dense(size), ReLU())])
 
-    def _train(
-        self, x: np.ndarray, y: np.ndarray, weights: np.ndarray | None, head: list[Layer], loss: Loss
-    ) -> None:
+    def _train(self, x: np.ndarray, y: np.ndarray, weights: np.ndarray | None, head: list[Layer], loss: Loss) -> None:
         if weights is not None:
             x, y, weights = x[weights > 0], y[weights > 0], weights[weights > 0]
         steps_per_epoch = math.ceil(len(x) / whole("batch_size", self.batch_size))

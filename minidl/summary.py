@@ -43,6 +43,4 @@ def table(model: Chain, input_shape: Shape | None) -> list[list[str]]:
 def as_text(rows: list[list[str]]) -> str:
     """The table in aligned columns."""
     first, second, third = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join(
-        f"{name:<{first}}  {shape:<{second}}  {count:>{third}}".rstrip() for name, shape, count in rows
-    )
+    return "\n".join(f"{name:<{first}}  {shape:<{second}}  {count:>{third}}".rstrip() for name, shape, count in rows)

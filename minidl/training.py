@@ -20,7 +20,6 @@ from minidl import scoring
 from minidl.callbacks import Callback
 from minidl.history import History
 from minidl.intake import Data
-from minidl.optimizers import FLUSH_EVERY
 from minidl.progress import Progress
 
 if TYPE_CHECKING:
@@ -51,9 +50,7 @@ class DivergenceError(ValueError, ArithmeticError):
         )
 
 
-def take_steps(
-    model: Sequential, data: Data, batches: np.ndarray, with_outputs: bool
-) -> list[np.ndarray] | None:
+def take_steps(model: Sequential, data: Data, batches: np.ndarray, with_outputs: bool) -> list[np.ndarray] | None:
     """Train on each row of `batches`: all of them, or none if that diverges (None) or raises."""
     loss, optimizer, rng = model.loss, model.optimizer, model.rng
     assert loss is not None and optimizer is not None
@@ -66,9 +63,7 @@ def take_steps(
         pack.flat[1] = 0  # gradients that an open loop left behind
     arrays = [pack.flat for pack in packs] + [p.value for p in runner.plan.state if not p.trainable]
     copies, rng_state = [array.copy() for array in arrays], rng.bit_generator.state
-    counters = [
-        (each, dict(vars(each))) for each in (optimizer, *(m for pack in packs for m in pack.memories))
-    ]
+    counters = [(each, dict(vars(each))) for each in (optimizer, *(m for pack in packs for m in pack.memories))]
     sound = False
     try:
         with np.errstate(all="ignore"):
@@ -170,9 +165,7 @@ class Fit:
         assert self.model.loss is not None
         return scoring.figures(self.data, order[: len(results[0])], results, self.model.loss, self.metrics)
 
-    def bursts(
-        self, epoch: int, order: np.ndarray, allow_interrupt: Callable[[], None]
-    ) -> Iterator[list[np.ndarray]]:
+    def bursts(self, epoch: int, order: np.ndarray, allow_interrupt: Callable[[], None]) -> Iterator[list[np.ndarray]]:
         """Train on the rows in this order, and yield each burst's results."""
         model, step, start = self.model, 0, 0
         watchers = [each for each in self.callbacks if type(each).on_step_end is not Callback.on_step_end]
@@ -181,8 +174,7 @@ class Fit:
             while steps_left and not model.stop_training:
                 allow_interrupt()
                 assert model.optimizer is not None
-                until_flush = FLUSH_EVERY - model.optimizer.steps % FLUSH_EVERY
-                count = 1 if one_by_one else min(self.burst, steps_left, until_flush)
+                count = 1 if one_by_one else model.optimizer.until_flush(min(self.burst, steps_left))
                 rows, began = order[start : start + count * size], time.perf_counter()
                 results = take_steps(model, self.data, rows.reshape(count, size), bool(self.metrics))
                 if results is None:

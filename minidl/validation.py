@@ -26,9 +26,7 @@ def numeric_array(name: str, values: Any, columns: list[str] | None = None) -> n
     given = None if type(values) is np.ndarray else column_names(values)
     if given is not None and columns is not None and given != columns:
         if missing := [column for column in columns if column not in given]:
-            raise ValueError(
-                f"{name} lacks the columns {missing} that the model was trained with; it has {given}."
-            )
+            raise ValueError(f"{name} lacks the columns {missing} that the model was trained with; it has {given}.")
         if len(set(given)) < len(given) or len(set(columns)) < len(columns):
             raise ValueError(f"{name} cannot be matched by name, because column names repeat: {given}.")
         values = values[[values.columns[given.index(column)] for column in columns]]
@@ -40,9 +38,7 @@ def numeric_array(name: str, values: Any, columns: list[str] | None = None) -> n
             # Such as a DataFrame that mixes booleans and numbers, or has pandas.NA in it.
             array = np.where(values.isna() if hasattr(values, "isna") else False, np.nan, array).astype(float)
     except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"{name} must be an array of numbers with no gaps, in rows of one length: {error}"
-        ) from None
+        raise ValueError(f"{name} must be an array of numbers with no gaps, in rows of one length: {error}") from None
     if array.dtype.kind not in "biuf":
         example = next((item for item in array.flat if isinstance(item, str | bytes)), array.dtype)
         raise ValueError(

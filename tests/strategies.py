@@ -17,9 +17,7 @@ from minidl import Conv2D, Dense, Flatten, Layer, Loss, Sequential, Tanh
 def public(base):
     """Every subclass of `base` that `minidl` exports."""
     exported = [getattr(minidl, name) for name in minidl.__all__]
-    return [
-        each for each in exported if inspect.isclass(each) and issubclass(each, base) and each is not base
-    ]
+    return [each for each in exported if inspect.isclass(each) and issubclass(each, base) and each is not base]
 
 
 LAYERS, LOSSES = public(Layer), public(Loss)
@@ -40,9 +38,7 @@ BY_NAME = {
     "slope": st.sampled_from([0.2, 0.0, 0.01]),
     "eps": st.sampled_from([1e-2, 0.5]),
     "lr_scale": st.sampled_from([1.0, 0.5, 0.0]),
-    "layers": st.deferred(
-        lambda: st.lists(st.sampled_from(LAYERS).flatmap(instances), min_size=1, max_size=2)
-    ),
+    "layers": st.deferred(lambda: st.lists(st.sampled_from(LAYERS).flatmap(instances), min_size=1, max_size=2)),
     "delta": st.sampled_from([0.3, 1.0, 2.5]),
     "label_smoothing": st.sampled_from([0.0, 0.2]),
     "class_weight": st.sampled_from([None, {0: 3.0}, {0: 0.5, 1: 2.0}]),

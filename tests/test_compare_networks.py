@@ -28,9 +28,7 @@ def write_data(folder, wrong_test_labels=False):
 def run(folder, flags):
     """The finished process, and the rows of its CSV file."""
     command = [sys.executable, EXAMPLES / "compare_networks.py", "--data", ".", "--output", "out"]
-    result = subprocess.run(
-        [*command, *flags.split()], cwd=folder, capture_output=True, text=True, timeout=300
-    )
+    result = subprocess.run([*command, *flags.split()], cwd=folder, capture_output=True, text=True, timeout=300)
     assert "Traceback" not in result.stderr, result.stderr
     return result, list(csv.DictReader((folder / "out/comparison.csv").read_text().splitlines()))
 

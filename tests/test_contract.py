@@ -156,17 +156,8 @@ def test_tied_maxima_inside_a_model(backend, settings, relu):
 
 def test_batch_large_enough_to_be_split(backend):
     rng = np.random.default_rng(0)
-    layers = [
-        minidl.RandomShift(1),
-        Conv2D(9, 3),
-        Tanh(),
-        minidl.AvgPool2D(2),
-        minidl.Flatten(),
-        Dropout(0.3),
-    ]
-    model = Sequential(
-        [*layers, Dense(5), minidl.Softmax()], input_shape=(20, 17, 2), dtype="float64", seed=0
-    )
+    layers = [minidl.RandomShift(1), Conv2D(9, 3), Tanh(), minidl.AvgPool2D(2), minidl.Flatten(), Dropout(0.3)]
+    model = Sequential([*layers, Dense(5), minidl.Softmax()], input_shape=(20, 17, 2), dtype="float64", seed=0)
     x, y = rng.standard_normal((301, 20, 17, 2)), rng.integers(5, size=301)
     hold_model_against_open_loop(model, x, y, minidl.CrossEntropy(), True, rng.random(301))
 

@@ -14,15 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from minidl.data import (
-    DownloadError,
-    download,
-    load_fashion_mnist,
-    load_mnist,
-    load_mnist_sample,
-    one_hot,
-    write_idx,
-)
+from minidl.data import DownloadError, download, load_fashion_mnist, load_mnist, load_mnist_sample, one_hot, write_idx
 from minidl.data.download import FILES
 
 FULL_DATA = os.environ.get("MINIDL_DATA")
@@ -73,9 +65,7 @@ def test_the_sample_loads_in_little_more_memory_than_its_result():
     assert peak < x.nbytes + x_test.nbytes + 4_000_000
 
 
-@pytest.mark.skipif(
-    not (FULL_DATA and Path(FULL_DATA, "mnist", FILES[0]).exists()), reason="needs all of MNIST"
-)
+@pytest.mark.skipif(not (FULL_DATA and Path(FULL_DATA, "mnist", FILES[0]).exists()), reason="needs all of MNIST")
 def test_the_sample_is_a_regular_part_of_mnist():
     for full, sample, step in zip(load_mnist(FULL_DATA), load_mnist_sample(), (6, 5), strict=True):
         assert np.array_equal(full[0][::step], sample[0]) and np.array_equal(full[1][::step], sample[1])
@@ -84,23 +74,12 @@ def test_the_sample_is_a_regular_part_of_mnist():
 @pytest.mark.parametrize("zipped", [True, False])
 @pytest.mark.parametrize(
     "layout",
-    [
-        "{dash}",
-        "{dash}.gz",
-        "{dot}",
-        "{upper}.GZ",
-        "{dash}/{dot}",
-        "mnist/{dash}.gz",
-        "MNIST/raw/{dash}",
-        "raw/{dash}",
-    ],
+    ["{dash}", "{dash}.gz", "{dot}", "{upper}.GZ", "{dash}/{dot}", "mnist/{dash}.gz", "MNIST/raw/{dash}", "raw/{dash}"],
 )
 def test_every_layout_gives_the_same_arrays(folder, tmp_path, layout, zipped):
     for name in FILES:
         dash, content = name.removesuffix(".gz"), (folder / name).read_bytes()
-        path = (
-            tmp_path / "mine" / layout.format(dash=dash, dot=dash.replace("-idx", ".idx"), upper=dash.upper())
-        )
+        path = tmp_path / "mine" / layout.format(dash=dash, dot=dash.replace("-idx", ".idx"), upper=dash.upper())
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content if zipped else gzip.decompress(content))
     assert_is_the_data(load_mnist(str(tmp_path / "mine")))
@@ -132,9 +111,7 @@ def test_other_archives_are_refused(tmp_path, arrays, cause):
 
 def test_an_archive_that_declares_too_much_is_refused(tmp_path):
     with zipfile.ZipFile(tmp_path / "mnist.npz", "w") as archive, archive.open("x_train.npy", "w") as file:
-        np.lib.format.write_array_header_1_0(
-            file, {"descr": "|u1", "fortran_order": False, "shape": (10**12,)}
-        )
+        np.lib.format.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": (10**12,)})
     with pytest.raises(ValueError, match="past the limit"):
         load_mnist(tmp_path)
 
@@ -258,9 +235,7 @@ def test_a_name_lookup_that_fails_or_hangs_is_given_up(serve, monkeypatch, delay
         load_mnist()
 
 
-@pytest.mark.parametrize(
-    ("place", "cause"), [("typo", "does not exist"), (".", "lacks"), (FILES[0], "is a file")]
-)
+@pytest.mark.parametrize(("place", "cause"), [("typo", "does not exist"), (".", "lacks"), (FILES[0], "is a file")])
 def test_a_wrong_path_never_downloads(serve, folder, place, cause):
     requests = serve("good")
     (folder / FILES[3]).unlink()

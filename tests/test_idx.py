@@ -11,14 +11,9 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from minidl.data import read_idx, write_idx
 
 seeded = settings(
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=[HealthCheck.function_scoped_fixture],
+    derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture]
 )
-idx_arrays = arrays(
-    st.sampled_from(["u1", "i1", "i2", ">i2", "i4", "f4", "f8"]), array_shapes(min_dims=0, min_side=0)
-)
+idx_arrays = arrays(st.sampled_from(["u1", "i1", "i2", ">i2", "i4", "f4", "f8"]), array_shapes(min_dims=0, min_side=0))
 VALUES = np.arange(24, dtype=np.uint8).reshape(2, 3, 4)
 CLEAN = struct.pack(">4I", 0x0803, 2, 3, 4) + VALUES.tobytes()
 ZIPPED = gzip.compress(CLEAN, mtime=0)
@@ -105,9 +100,7 @@ def test_a_truncated_file_is_refused(tmp_path, array, zipped, data):
     path = tmp_path / ("a.gz" if zipped else "a.idx")
     write_idx(path, array)
     content = path.read_bytes()
-    assert isinstance(
-        read_or_refuse(path, content[: data.draw(st.integers(0, len(content) - 1))]), ValueError
-    )
+    assert isinstance(read_or_refuse(path, content[: data.draw(st.integers(0, len(content) - 1))]), ValueError)
 
 
 @settings(seeded, max_examples=400)

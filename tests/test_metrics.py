@@ -29,9 +29,7 @@ def test_scores_for_each_class(reference, seed, rows, classes, one_hot):
     labels, scores = rng.integers(classes, size=rows), rng.standard_normal((rows, classes))
     ours, theirs = (np.eye(classes)[labels] if one_hot else labels, scores), (labels, scores.argmax(axis=1))
     assert_same_scores(reference, ours, theirs, "binary" if classes == 2 else "macro")
-    np.testing.assert_array_equal(
-        confusion_matrix(*ours), reference.confusion_matrix(*theirs, labels=range(classes))
-    )
+    np.testing.assert_array_equal(confusion_matrix(*ours), reference.confusion_matrix(*theirs, labels=range(classes)))
 
 
 @pytest.mark.parametrize("dtype", [int, np.uint8, np.float32])

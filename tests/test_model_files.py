@@ -90,10 +90,7 @@ def test_a_changed_description_is_refused_or_works(opened, monkeypatch, random):
         assert str(error).startswith("Cannot load")
         return
     assert "<table>" in model._repr_html_() and "<table>" in model.history._repr_html_()
-    with (
-        contextlib.suppress(ValueError),
-        warnings.catch_warnings(action="ignore"),
-    ):  # it may be another model now
+    with contextlib.suppress(ValueError), warnings.catch_warnings(action="ignore"):  # it may be another model now
         model.fit(np.zeros((4, 36)), [0, 1, 2, 0], validation_split=0.5, verbose=False)
 
 
@@ -114,10 +111,7 @@ DECLARATIONS = {
     "units": {"model": layer("Sequential", layers=[HUGE])},
     "input": {"input_shape": [10**6, 10**6]},
     "axes": {"input_shape": [10**9] * 100_000},
-    "output": {
-        "model": layer("Sequential", layers=[layer("Embedding", count=1, size=99)]),
-        "input_shape": [10**7],
-    },
+    "output": {"model": layer("Sequential", layers=[layer("Embedding", count=1, size=99)]), "input_shape": [10**7]},
     "in the loss": {"loss": {"value": layer("Sequential", layers=[HUGE], input_shape=9), "attributes": {}}},
     "in the history": {"history": {"loss": layer("Sequential", layers=[HUGE], input_shape=9)}},
     "count": {"model": layer("Sequential", layers=[layer("ReLU")] * 6000)},

@@ -34,9 +34,7 @@ onnxruntime = pytest.importorskip("onnxruntime")
 export = pytest.importorskip("minidl.onnx").export
 
 LAYERS = [
-    kind
-    for kind in vars(minidl).values()
-    if isinstance(kind, type) and issubclass(kind, Layer) and kind is not Layer
+    kind for kind in vars(minidl).values() if isinstance(kind, type) and issubclass(kind, Layer) and kind is not Layer
 ]
 # A layer that is not listed here is made with no arguments.
 MAKERS = {
@@ -182,9 +180,7 @@ class Block(Sequential):
 def test_every_layer_that_cannot_be_exported_is_named_with_its_place(tmp_path):
     patched = Tanh()
     patched.forward = lambda x, ctx: x
-    model = Sequential(
-        [Doubled(3), Residual([ReLU(), Cube()]), Negated([]), Unscaled(), patched], input_shape=3
-    )
+    model = Sequential([Doubled(3), Residual([ReLU(), Cube()]), Negated([]), Unscaled(), patched], input_shape=3)
     with pytest.raises(ValueError, match="Cannot export") as refusal:
         export(model, tmp_path / "model.onnx")
     for name in ("Doubled (model.layers.0)", "Cube (model.layers.1.layers.1)", "Negated", "Unscaled", "Tanh"):

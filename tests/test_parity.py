@@ -6,17 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from strategies import (
-    LAYERS,
-    LOSSES,
-    assert_close,
-    both_passes,
-    cases_of,
-    in_float32,
-    loss_cases,
-    public,
-    sandwiched,
-)
+from strategies import LAYERS, LOSSES, assert_close, both_passes, cases_of, in_float32, loss_cases, public, sandwiched
 
 import minidl
 from minidl import (
@@ -46,9 +36,7 @@ class Twin:
 
     def __init__(self, model, training=False, rng=0):
         self.model, self.training, self.ctx = model, training, Context(training, rng)
-        self.tensors = {
-            part: torch.tensor(part.value, requires_grad=part.trainable) for part in model.state()
-        }
+        self.tensors = {part: torch.tensor(part.value, requires_grad=part.trainable) for part in model.state()}
         self.parameters = [self.tensors[parameter] for parameter in model.parameters()]
 
     def __call__(self, x, layer=None, frozen=False):
@@ -159,9 +147,7 @@ def torch_loss(loss, scores, targets, sample_weight=None):
             losses = F.huber_loss(scores, targets, reduction="none", delta=loss.delta)
         case "BinaryCrossEntropy":
             positive = scores.new_tensor(loss.pos_weight)
-            losses = F.binary_cross_entropy_with_logits(
-                scores, targets, pos_weight=positive, reduction="none"
-            )
+            losses = F.binary_cross_entropy_with_logits(scores, targets, pos_weight=positive, reduction="none")
         case "CrossEntropy":
             rows = F.one_hot(targets, scores.shape[1]).double() if targets.ndim == 1 else targets.double()
             losses = F.cross_entropy(scores, rows, label_smoothing=loss.label_smoothing, reduction="none")
@@ -239,9 +225,7 @@ STEPS, BATCH = 20, 8
 SCHEDULES = {
     StepDecay(0.05, factor=0.5, steps=6): lambda optimizer: schedulers.StepLR(optimizer, 6, 0.5),
     CosineDecay(0.05, steps=STEPS): lambda optimizer: schedulers.CosineAnnealingLR(optimizer, STEPS),
-    OneCycle(0.05, steps=STEPS): lambda optimizer: schedulers.OneCycleLR(
-        optimizer, 0.05, STEPS, cycle_momentum=False
-    ),
+    OneCycle(0.05, steps=STEPS): lambda optimizer: schedulers.OneCycleLR(optimizer, 0.05, STEPS, cycle_momentum=False),
     OneCycle(0.05, warmup=0.42, steps=STEPS): lambda optimizer: schedulers.OneCycleLR(
         optimizer, 0.05, STEPS, pct_start=0.42, cycle_momentum=False
     ),

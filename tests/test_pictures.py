@@ -68,8 +68,7 @@ def test_the_digit_fits_20_pixels_and_is_centred_by_mass(five, read):
 
 @pytest.mark.parametrize("inverted", [False, True])
 @pytest.mark.parametrize(
-    "kind",
-    ["1.png", "L.bmp", "P.png", "P.gif", "LA.png", "RGBA.webp", "RGB.ppm", "CMYK.jpg", "I;16.png", "F.tif"],
+    "kind", ["1.png", "L.bmp", "P.png", "P.gif", "LA.png", "RGBA.webp", "RGB.ppm", "CMYK.jpg", "I;16.png", "F.tif"]
 )
 def test_every_kind_of_file_gives_the_same_digit(five, read, kind, inverted):
     pixels, mode = 255 - scan(five) if inverted else scan(five), kind.split(".")[0]

@@ -8,19 +8,7 @@ import pytest
 
 matplotlib = pytest.importorskip("matplotlib")
 
-from minidl import (  # noqa: E402
-    SGD,
-    Conv2D,
-    Dense,
-    Dropout,
-    Flatten,
-    MaxPool2D,
-    MeanSquaredError,
-    ReLU,
-    Reshape,
-    Sequential,
-    plot,
-)
+from minidl import SGD, Conv2D, Dense, Dropout, Flatten, MaxPool2D, MeanSquaredError, ReLU, Reshape, Sequential, plot  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # such as a layout that collapses
 IMAGES = np.random.default_rng(0).random((4, 8, 8, 1))

@@ -30,9 +30,7 @@ def folder(tmp_path_factory):
         write_idx(folder / f"{name}-images-idx3-ubyte", (x[..., 0] * 255).round().astype(np.uint8))
         write_idx(folder / f"{name}-labels-idx1-ubyte", y.astype(np.uint8))
     for digit in range(10):
-        (folder / f"{digit}.jpg").write_bytes(
-            photos.photograph(x[y == digit][0], photos.WAYS["combined"], rng)
-        )
+        (folder / f"{digit}.jpg").write_bytes(photos.photograph(x[y == digit][0], photos.WAYS["combined"], rng))
     Sequential([Flatten(), Dense(10), Sigmoid()], input_shape=(28, 28, 1)).save(folder / "untrained")
     return folder
 

@@ -166,9 +166,7 @@ def tied():
     twice, other = md.Dense(8), md.Dense(8, weight_init=small)
     model = classifier(twice, twice, other, input_shape=4)
     other.weights = twice.weights
-    return md.Sequential(
-        [model[:2], Shift(twice.bias), model[2:]], seed=0, loss=model.loss, optimizer=md.Adam()
-    )
+    return md.Sequential([model[:2], Shift(twice.bias), model[2:]], seed=0, loss=model.loss, optimizer=md.Adam())
 
 
 @pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)

@@ -138,9 +138,7 @@ def test_looking_changes_nothing():
     before = snapshot(model)
     model.predict(X), model.evaluate(X, Y, loss=md.CrossEntropy(label_smoothing=0.1), metrics=["f1"])
     assert [each.shape[1] for each in model.activations(X)] == [8, 8, 8, 8, 3, 3]
-    assert [g.shape for g in model.gradients(X, Y, training=True)] == [
-        p.grad.shape for p in model.parameters()
-    ]
+    assert [g.shape for g in model.gradients(X, Y, training=True)] == [p.grad.shape for p in model.parameters()]
     assert snapshot(model) == before and not any(each.grad.any() for each in model.parameters())
 
 

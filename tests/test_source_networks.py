@@ -36,6 +36,4 @@ def test_network_1_gets_the_same_digits_right_after_each_epoch(train, capsys):
 @pytest.mark.parametrize("recipe", ["published", "corrected"])
 def test_network_2_has_the_same_cost_before_each_update(train, recipe):
     model = train("mnist_softmax", "from_source", "--recipe", recipe, "--epochs", "10")
-    np.testing.assert_allclose(
-        model.history["loss"], TRACES[f"network_2_{recipe}_cost_by_iteration"], rtol=1e-8
-    )
+    np.testing.assert_allclose(model.history["loss"], TRACES[f"network_2_{recipe}_cost_by_iteration"], rtol=1e-8)

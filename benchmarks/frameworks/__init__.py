@@ -35,9 +35,7 @@ FRAMEWORKS = {
     TORCH: Framework("PyTorch", "with_torch", ("torch",)),
     "jax": Framework("JAX jit", "with_jax", ("jax",), JAX_ON_CPU),
     "jax-scan": Framework("JAX scan", "with_jax", ("jax",), JAX_ON_CPU, trainer="ScanTrainer"),
-    "keras": Framework(
-        "Keras on JAX", "with_keras", ("keras", "jax"), {"KERAS_BACKEND": "jax", **JAX_ON_CPU}
-    ),
+    "keras": Framework("Keras on JAX", "with_keras", ("keras", "jax"), {"KERAS_BACKEND": "jax", **JAX_ON_CPU}),
     "sklearn": Framework("scikit-learn", "with_sklearn", ("sklearn",)),
     ONNX: Framework("ONNX Runtime", "with_onnxruntime", ("onnx", "onnxruntime"), {"MINIDL_BACKEND": "numpy"}),
 }

@@ -26,10 +26,7 @@ def apply(layer: Layer, weights: tuple[Array, ...], x: Array) -> Array:
             return x @ weights[0] + weights[1]
         case ("Conv2D", _, _, stride, padding):
             axes = ("NHWC", "HWIO", "NHWC")
-            return (
-                lax.conv_general_dilated(x, weights[0], (stride, stride), padding, None, None, axes)
-                + weights[1]
-            )
+            return lax.conv_general_dilated(x, weights[0], (stride, stride), padding, None, None, axes) + weights[1]
         case ("MaxPool2D", size):
             # On a CPU this trains faster than lax.reduce_window.
             height, width = x.shape[1] // size, x.shape[2] // size

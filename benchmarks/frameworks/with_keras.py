@@ -23,9 +23,7 @@ class Trainer:
         keras.utils.set_random_seed(0)
         self.workload, self.x, self.y = workload, x, y
         self.model = keras.Sequential([keras.Input(workload.shape), *map(make_layer, workload.logit_layers)])
-        self.model.set_weights(
-            [initial_weight(*w.shape) if w.ndim > 1 else w for w in self.model.get_weights()]
-        )
+        self.model.set_weights([initial_weight(*w.shape) if w.ndim > 1 else w for w in self.model.get_weights()])
         settings = {"momentum": workload.momentum} if workload.optimizer == "SGD" else {"epsilon": 1e-8}
         optimizer = getattr(keras.optimizers, workload.optimizer)(workload.lr, **settings)
         # Many steps to a call run as a lax.scan, which pays only on small batches of a dense network.

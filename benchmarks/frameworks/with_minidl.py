@@ -22,9 +22,7 @@ def make_layer(layer: Layer) -> minidl.Layer:
 class Trainer:
     read_mnist = staticmethod(load_mnist)
 
-    def __init__(
-        self, workload: Workload, x: np.ndarray, y: np.ndarray, recipe: Recipe | None = None
-    ) -> None:
+    def __init__(self, workload: Workload, x: np.ndarray, y: np.ndarray, recipe: Recipe | None = None) -> None:
         self.x, self.y = x, y
         self.batch = workload.batch if workload.batch < len(x) else None
         if recipe:
@@ -35,12 +33,8 @@ class Trainer:
             settings = {"momentum": workload.momentum} if workload.optimizer == "SGD" else {}
             optimizer = getattr(minidl, workload.optimizer)(workload.lr, **settings)
         layers = [make_layer(layer) for layer in workload.layers]
-        self.model = minidl.Sequential(
-            layers, input_shape=workload.shape, seed=0, loss=loss, optimizer=optimizer
-        )
-        self.model.set_weights(
-            [initial_weight(*w.shape) if w.ndim > 1 else w for w in self.model.get_weights()]
-        )
+        self.model = minidl.Sequential(layers, input_shape=workload.shape, seed=0, loss=loss, optimizer=optimizer)
+        self.model.set_weights([initial_weight(*w.shape) if w.ndim > 1 else w for w in self.model.get_weights()])
         self.predict, self.train_step, self.save = self.model.predict, self.model.train_step, self.model.save
 
     def epoch(self) -> None:

@@ -5,10 +5,10 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import onnxruntime
-from minidl.onnx import export
 from workloads import Workload
 
 from frameworks import with_minidl
+from minidl.onnx import export
 
 
 class Trainer:

@@ -98,9 +98,7 @@ class Trainer:
     # One thread is the faster on tiny networks, so the worker tries both.
     settings = tuple(partial(torch.set_num_threads, count) for count in {1, torch.get_num_threads()})
 
-    def __init__(
-        self, workload: Workload, x: np.ndarray, y: np.ndarray, recipe: Recipe | None = None
-    ) -> None:
+    def __init__(self, workload: Workload, x: np.ndarray, y: np.ndarray, recipe: Recipe | None = None) -> None:
         torch.manual_seed(0)
         self.x, self.y, self.batch = torch.from_numpy(x), torch.from_numpy(y), workload.batch
         self.loss, self.classifies = LOSSES[workload.loss], workload.loss == "CrossEntropy"
@@ -121,9 +119,7 @@ class Trainer:
             )
         else:
             settings = {"momentum": workload.momentum} if workload.optimizer == "SGD" else {}
-            self.optimizer = getattr(torch.optim, workload.optimizer)(
-                parameters, workload.lr, fused=True, **settings
-            )
+            self.optimizer = getattr(torch.optim, workload.optimizer)(parameters, workload.lr, fused=True, **settings)
 
     def step(self, x: Tensor, y: Tensor) -> Tensor:
         self.optimizer.zero_grad()
@@ -171,9 +167,7 @@ class Trainer:
         """The leanest ordinary reader: no torchvision, no checks, and one float32 array of pixels."""
 
         def read(name: str, header: int) -> np.ndarray:
-            return np.frombuffer(gzip.decompress((folder / f"{name}-ubyte.gz").read_bytes()), np.uint8)[
-                header:
-            ]
+            return np.frombuffer(gzip.decompress((folder / f"{name}-ubyte.gz").read_bytes()), np.uint8)[header:]
 
         return [
             (

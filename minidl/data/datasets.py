@@ -13,9 +13,7 @@ from minidl.data.idx import StoredArray, check_size, open_idx
 Split = tuple[np.ndarray, np.ndarray]
 
 
-def load_mnist(
-    path: str | os.PathLike[str] | None = None, *, dtype: DTypeLike = "float32"
-) -> tuple[Split, Split]:
+def load_mnist(path: str | os.PathLike[str] | None = None, *, dtype: DTypeLike = "float32") -> tuple[Split, Split]:
     """Load MNIST's handwritten digits: 60,000 to train on and 10,000 to test on.
 
     Args:
@@ -86,9 +84,7 @@ def one_hot(labels: ArrayLike, classes: int | None = None, dtype: DTypeLike = "f
     valid = (numbers >= 0) & (numbers < limit) & (numbers == np.floor(numbers))
     if not valid.all():
         row = valid.argmin()
-        raise ValueError(
-            f"Labels must be whole numbers from 0 to {limit - 1}, but row {row} is {numbers[row]:g}."
-        )
+        raise ValueError(f"Labels must be whole numbers from 0 to {limit - 1}, but row {row} is {numbers[row]:g}.")
     rows = np.zeros((len(numbers), classes or int(numbers.max(initial=-1)) + 1), dtype)
     rows[np.arange(len(numbers)), numbers.astype(np.intp)] = 1
     return rows

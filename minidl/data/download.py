@@ -16,10 +16,7 @@ FILES = (
     "t10k-labels-idx1-ubyte.gz",
 )
 MIRRORS = {
-    "mnist": [
-        "https://ossci-datasets.s3.amazonaws.com/mnist/",
-        "https://storage.googleapis.com/cvdf-datasets/mnist/",
-    ],
+    "mnist": ["https://ossci-datasets.s3.amazonaws.com/mnist/", "https://storage.googleapis.com/cvdf-datasets/mnist/"],
     "fashion-mnist": ["http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/"],
 }
 SHA256 = {  # in the order of FILES
@@ -81,10 +78,7 @@ def _fetch(url: str, sha256: str) -> bytes:
     # thread that can be left behind. Closing `received` ends it at its next write.
     thread = threading.Thread(target=receive, daemon=True)
     name = url.rpartition("/")[2]
-    with (
-        received,
-        tqdm(desc=f"Downloading {name}", unit="B", unit_scale=True, leave=False, disable=None) as bar,
-    ):
+    with received, tqdm(desc=f"Downloading {name}", unit="B", unit_scale=True, leave=False, disable=None) as bar:
         thread.start()
         size, last_progress = 0, time.monotonic()
         while thread.is_alive():

@@ -119,9 +119,7 @@ def _read_chunks(path: Path, offset: int, size: int) -> Iterator[bytes]:
             yield chunk
         promise = f"its header promises {size:,} bytes of values"
         if left:
-            raise ValueError(
-                f"{path} is cut short: {promise}, but it has {size - left:,}. Download it again."
-            )
+            raise ValueError(f"{path} is cut short: {promise}, but it has {size - left:,}. Download it again.")
         if file.read(1):  # reaching the end also makes gzip verify its checksum
             raise ValueError(f"{path} is damaged: {promise}, but it has more. Download it again.")
 

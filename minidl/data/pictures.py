@@ -48,9 +48,7 @@ def read_digit(path: str | os.PathLike[str]) -> np.ndarray:
     if fills_picture or (not ink.any() and grey.shape[0] > 2.5 * grey.shape[1]):
         ink = _find_ink(grey, surroundings=False)
     if not ink.any():
-        raise ValueError(
-            f"{path} looks blank. Write one clear digit on plain paper, with a margin around it."
-        )
+        raise ValueError(f"{path} looks blank. Write one clear digit on plain paper, with a margin around it.")
     strokes = _thicken(_fit(_crop(ink), 20 * ZOOM))
     return _centre(_fit(strokes / strokes.max(), 20))[..., None]
 
@@ -68,9 +66,7 @@ def _read_grey(path: Path) -> np.ndarray:
                 return _shrink(grey / (grey.max() or 1))
             grey, alpha = (_shrink(np.asarray(band)) / 255 for band in picture.convert("LA").split())
         except pillow.UnidentifiedImageError:
-            raise ValueError(
-                f"{path} is not a picture in {', '.join(FORMATS)}. Save it as JPEG or PNG."
-            ) from None
+            raise ValueError(f"{path} is not a picture in {', '.join(FORMATS)}. Save it as JPEG or PNG.") from None
         except (OSError, ValueError, SyntaxError, pillow.DecompressionBombError) as error:
             raise ValueError(f"{path} is damaged or too large: {error}") from None
     visible = alpha > alpha.max() / 2
@@ -147,9 +143,7 @@ def _thicken(ink: np.ndarray) -> np.ndarray:
 
 def _centre(digit: np.ndarray) -> np.ndarray:
     corner = np.round(14 - _centre_of_mass(digit)).astype(int).clip(0, 28 - np.array(digit.shape))
-    return np.pad(
-        digit, [(start, 28 - start - size) for start, size in zip(corner, digit.shape, strict=True)]
-    )
+    return np.pad(digit, [(start, 28 - start - size) for start, size in zip(corner, digit.shape, strict=True)])
 
 
 def _centre_of_mass(image: np.ndarray) -> np.ndarray:

@@ -63,9 +63,7 @@ def _log(x: Vector, _: Vector) -> Vector:
     series = v.splat(0.0)
     for coefficient in _LOG_SERIES:
         series = v.multiply_add(series, v.multiply(ratio, ratio), v.splat(coefficient))
-    return v.multiply_add(
-        v.subtract(exponent, v.splat(127.0)), v.splat(math.log(2)), v.multiply(series, ratio)
-    )
+    return v.multiply_add(v.subtract(exponent, v.splat(127.0)), v.splat(math.log(2)), v.multiply(series, ratio))
 
 
 def _sweep(function: Callable[..., Vector], arity: int = 2) -> Any:
@@ -80,9 +78,7 @@ def _sweep(function: Callable[..., Vector], arity: int = 2) -> Any:
                 v.load_some(x, whole & x_mask, count - whole),
                 v.load_some(y, whole & y_mask, count - whole),
             )
-            v.store_some(
-                out, whole, count - whole, function(first) if arity == 1 else function(first, second)
-            )
+            v.store_some(out, whole, count - whole, function(first) if arity == 1 else function(first, second))
 
     return sweep
 
@@ -107,11 +103,7 @@ def _broadcast(out: Floats, source: Floats, is_repeat: bool, period: Int, start:
     while done < count:
         length = min(period - phase, count - done)
         for i in range(0, length, LANES):
-            v.store(
-                out,
-                done + i,
-                v.splat(source[row]) if is_repeat else v.load_some(source, phase + i, length - i),
-            )
+            v.store(out, done + i, v.splat(source[row]) if is_repeat else v.load_some(source, phase + i, length - i))
         row, phase, done = row + 1, 0, done + length
 
 

@@ -30,15 +30,7 @@ def copy(
 
 
 def shift(
-    out: Floats,
-    x: Floats,
-    offsets: Floats,
-    images: Int,
-    height: Int,
-    width: Int,
-    channels: Int,
-    part: Int,
-    parts: Int,
+    out: Floats, x: Floats, offsets: Floats, images: Int, height: Int, width: Int, channels: Int, part: Int, parts: Int
 ) -> None:
     """Move each image by its (down, right) offsets onto `out`, which starts as zeros."""
     for image in range(*v.share(images, 1, part, parts)):
@@ -46,9 +38,7 @@ def shift(
         for row in range(max(down, 0), min(height + down, height) if abs(right) < width else 0):
             target = (image * height + row) * width + max(right, 0)
             source = (image * height + row - down) * width + max(-right, 0)
-            _copy_run(
-                v.at(out, target * channels), v.at(x, source * channels), (width - abs(right)) * channels
-            )
+            _copy_run(v.at(out, target * channels), v.at(x, source * channels), (width - abs(right)) * channels)
 
 
 def pool(
@@ -91,6 +81,6 @@ def unpool(
                     if is_max:
                         given = v.multiply(left, v.equal(v.load_some(x, place, count), best))
                         left = v.subtract(left, given)
-                    v.store_some(
-                        out, place, count, v.add(given, v.load_some(out, place, count)) if overlaps else given
-                    )
+                    if overlaps:
+                        given = v.add(given, v.load_some(out, place, count))
+                    v.store_some(out, place, count, given)

@@ -15,7 +15,6 @@ from typing import Any
 import numba
 from numba import types
 from numba.core import event
-from numba.extending import intrinsic
 
 from minidl.fast import elementwise, images, products
 from minidl.fast import vectors as v
@@ -23,13 +22,7 @@ from minidl.fast.elementwise import SLOT_BITS
 from minidl.fast.vectors import Int, Words, compiled
 
 KERNELS: list[Any] = [
-    *(
-        elementwise.formula,
-        elementwise.row_sums,
-        elementwise.row_maxima,
-        products.product,
-        products.transpose,
-    ),
+    *(elementwise.formula, elementwise.row_sums, elementwise.row_maxima, products.product, products.transpose),
     *(images.copy, images.shift, images.pool, images.unpool),
 ]
 # The words of a call. A stage of 0 parts is one call that all threads share; otherwise each part is a lane.
@@ -51,7 +44,7 @@ def _caller(function: Any) -> Any:
     """A compiled function that runs a kernel on arguments that are given as words."""
     kernel, kinds = compiled(function), types.Tuple([*map(v.numba_type, parameters(function).values())])
 
-    @intrinsic
+    @v.intrinsic
     def arguments(_: Any, words: Any, bases: Any) -> Any:
         def emit(context: Any, b: Any, _: Any, values: Any) -> Any:
             items = []
@@ -131,11 +124,7 @@ class _Notice(event.Listener):
 
     def on_start(self, _: Any) -> None:
         if not self.said:
-            print(
-                "minidl: compiling kernels for this machine (once; a few seconds)",
-                file=sys.stderr,
-                flush=True,
-            )
+            print("minidl: compiling kernels for this machine (once; about 10 s)", file=sys.stderr, flush=True)
         self.said = True
 
     def on_end(self, _: Any) -> None:
@@ -145,9 +134,7 @@ class _Notice(event.Listener):
 @functools.cache
 def replay() -> Any:
     """The compiled loop, from numba's cache if it is there."""
-    sources = b"".join(
-        Path(str(module.__file__)).read_bytes() for module in (v, elementwise, images, products)
-    )
+    sources = b"".join(Path(str(module.__file__)).read_bytes() for module in (v, elementwise, images, products))
     loop = numba.njit(nogil=True, error_model="numpy")(_replay_for(hashlib.sha256(sources).hexdigest()))
     with contextlib.suppress(RuntimeError):  # with no folder to write to, each process compiles
         loop.enable_caching()

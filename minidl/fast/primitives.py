@@ -86,9 +86,7 @@ def _unpool(grad: Symbol, shape: Shape, size: Pair, stride: Pair, **maxima: Any)
     result = grad.tape.new(shape)
     grid, steps = _windows(result, size, stride)
     grad, taps = _expect(grad, (*grid, shape[3])), offsets(size, result.strides[1:3])
-    overlaps = any(
-        step < side and count > 1 for step, side, count in zip(stride, size, grid[1:], strict=True)
-    )
+    overlaps = any(step < side and count > 1 for step, side, count in zip(stride, size, grid[1:], strict=True))
     grad.tape.call(
         images.unpool, result.size // 2,
         out=result, grad=grad, starts=offsets(grid, steps), images=shape[0], windows=grid[1] * grid[2],
@@ -126,16 +124,9 @@ def shift(x: Symbol, by: Symbol) -> Symbol:
     n, height, width, channels = x.shape
     x, by, result = x.plain(), _expect(by, (n, 2)), _filled(x, x.shape, 0)
     x.tape.call(
-        images.shift,
-        x.size // 2,
-        out=result,
-        x=x,
-        offsets=by,
-        images=n,
-        height=height,
-        width=width,
-        channels=channels,
-    )
+        images.shift, x.size // 2,
+        out=result, x=x, offsets=by, images=n, height=height, width=width, channels=channels,
+    )  # fmt: skip
     return result
 
 
@@ -145,6 +136,7 @@ def take(source: Symbol, rows: Symbol, shape: Shape) -> Symbol:
     length = result.strides[0]
     source.tape.call(
         images.copy, result.size // 2,
-        out=result, out_starts=offsets(shape[:1], (length,)), x=source, x_starts=rows, x_unit=length, runs=shape[0], length=length,
+        out=result, out_starts=offsets(shape[:1], (length,)),
+        x=source, x_starts=rows, x_unit=length, runs=shape[0], length=length,
     )  # fmt: skip
     return result

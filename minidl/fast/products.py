@@ -55,9 +55,7 @@ def _tile(height: int, vectors: int) -> Any:
     return tile
 
 
-_run_tile = v.switch(
-    [_tile(TALL, n + 1) for n in range(TALL_VECTORS)] + [_tile(1, n + 1) for n in range(FLAT_VECTORS)]
-)
+_run_tile = v.switch([_tile(TALL, n + 1) for n in range(TALL_VECTORS)] + [_tile(1, n + 1) for n in range(FLAT_VECTORS)])
 
 
 @compiled

@@ -19,7 +19,9 @@ AHEAD_VALUES = 2_000_000  # the most that is converted or drawn ahead of the ste
 class _Step:
     """One step on a tape, which takes: x, row numbers, targets, shares, draws, results, per-step scalars."""
 
-    def __init__(self, plan: Any, context: type, optimizer: Any, targets_shape: Shape, lanes: list[list[slice]]) -> None:
+    def __init__(
+        self, plan: Any, context: type, optimizer: Any, targets_shape: Shape, lanes: list[list[slice]]
+    ) -> None:
         self.tape, self.size = Tape(), targets_shape[0]
         self.draws: list[Symbol] = []
         self.results: list[Symbol] = []
@@ -27,13 +29,14 @@ class _Step:
         x, rows, targets, shares = map(tape.argument, [(), (self.size,), targets_shape, (self.size,)])
         # Each lane adds up gradients of its own. The first has the real ones.
         lane_grads = [[pack.flat[1] if lane == 0 else pack.zeros(1)[0] for pack in packs] for lane in range(len(lanes))]
-        for tape.lane, chunks, flats in zip(range(len(lanes)) if len(lanes) > 1 else [None], lanes, lane_grads, strict=True):
-            grads = {p: view for pack, flat in zip(packs, flats, strict=True) for p, view in pack.views_of(flat).items()}
+        for lane, (chunks, flats) in enumerate(zip(lanes, lane_grads, strict=True)):
+            tape.lane = lane if len(lanes) > 1 else None
+            grads = {p: g for pack, flat in zip(packs, flats, strict=True) for p, g in pack.views_of(flat).items()}
             symbolic = on_tape(plan, tape, grads)
             for chunk in chunks:
-                taken = primitives.take(x, rows[chunk,], (chunk.stop - chunk.start, *plan.input_shape))
+                taken = primitives.take(x, rows[chunk], (chunk.stop - chunk.start, *plan.input_shape))
                 ctx = context(True, None, self._uniform_for(chunk))
-                self._store(chunk, symbolic.run(ctx, taken, targets[chunk,], shares[chunk,]))
+                self._store(chunk, symbolic.run(ctx, taken, targets[chunk], shares[chunk]))
         tape.lane = None
         for total, *others in zip(*[map(tape.existing, flats) for flats in lane_grads], strict=True):
             for other in others:
@@ -49,14 +52,14 @@ class _Step:
             number = next(numbers)
             if number == len(self.draws):
                 self.draws.append(self.tape.argument((self.size, *shape[1:])))
-            return self.draws[number][chunk,]
+            return self.draws[number][chunk]
 
         return uniform
 
     def _store(self, chunk: slice, pieces: list[Symbol]) -> None:
         self.results = self.results or [self.tape.argument((self.size, *piece.shape[1:])) for piece in pieces]
         for result, piece in zip(self.results, pieces, strict=True):
-            result[chunk,][...] = piece
+            result[chunk][...] = piece
 
     def _group(self, pack: Any) -> tuple[list[list[Symbol]], PerStep, PerStep]:
         rate = PerStep(lambda ahead: ahead[0] * pack.lr_scale)

@@ -40,9 +40,7 @@ class PerStep(NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if any(isinstance(each, Symbol) for each in inputs):
             return NotImplemented
-        return PerStep(
-            lambda steps: ufunc(*[x.evaluate(steps) if isinstance(x, PerStep) else x for x in inputs])
-        )
+        return PerStep(lambda steps: ufunc(*[x.evaluate(steps) if isinstance(x, PerStep) else x for x in inputs]))
 
 
 @dataclass(eq=False)
@@ -68,7 +66,8 @@ class Symbol(NDArrayOperatorsMixin):
     def T(self) -> Symbol:
         return Symbol(self.tape, self.place, self.shape[::-1], self.strides[::-1])
 
-    def __getitem__(self, slices: tuple[slice, ...]) -> Symbol:
+    def __getitem__(self, index: slice | tuple[slice, ...]) -> Symbol:
+        slices = index if isinstance(index, tuple) else (index,)
         ranges = [range(size)[part] for size, part in zip(self.shape, slices, strict=False)]
         skipped = sum(part.start * stride for part, stride in zip(ranges, self.strides, strict=False))
         shape = (*map(len, ranges), *self.shape[len(ranges) :])
@@ -99,9 +98,7 @@ class Symbol(NDArrayOperatorsMixin):
     def copy_to(self, target: Symbol) -> None:
         """Copy into a symbol of the same shape, in the longest runs that both have."""
         outer, length = self.ndim, 1
-        while outer and (
-            self.shape[outer - 1] == 1 or self.strides[outer - 1] == target.strides[outer - 1] == length
-        ):
+        while outer and (self.shape[outer - 1] == 1 or self.strides[outer - 1] == target.strides[outer - 1] == length):
             outer, length = outer - 1, length * self.shape[outer - 1]
         out_starts, x_starts = (offsets(self.shape[:outer], each.strides[:outer]) for each in (target, self))
         self.tape.call(
@@ -128,16 +125,11 @@ class Symbol(NDArrayOperatorsMixin):
         width = 1 if axis is None else self.shape[-1]
         rows = self.size // width
         # A product with ones. Narrow rows are first summed several abreast, to fill the vectors.
-        abreast = (
-            math.gcd(rows, 1 << (products.FLAT_VECTORS * LANES // width).bit_length() >> 1)
-            if rows > 256
-            else 1
-        )
+        fit = max(1, products.FLAT_VECTORS * LANES // width) if rows > 256 else 1
+        abreast = math.gcd(rows, 2 ** int(math.log2(fit)))
         total = self
         for count in (rows // abreast, abreast) if 1 < abreast < rows else (rows,):
-            total = replace(self.tape.constant(1), shape=(1, count), strides=(0, 0)) @ total.reshape(
-                count, -1
-            )
+            total = replace(self.tape.constant(1), shape=(1, count), strides=(0, 0)) @ total.reshape(count, -1)
         return total.reshape(width)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None) -> Any:
@@ -148,9 +140,7 @@ class Symbol(NDArrayOperatorsMixin):
             return DERIVED[name](*inputs)
         if name not in OPERATIONS or method != "__call__":
             return NotImplemented
-        result = (
-            out[0] if out else self.tape.new(np.broadcast_shapes(*(getattr(x, "shape", ()) for x in inputs)))
-        )
+        result = out[0] if out else self.tape.new(np.broadcast_shapes(*(getattr(x, "shape", ()) for x in inputs)))
         self.tape.operate(name, result, inputs)
         return result
 
@@ -163,16 +153,8 @@ def matmul(a: Symbol, b: Symbol) -> Symbol:
     if not b.is_plain and rows % LANES == 0 and 2 * rows * (depth + width) < b.size:
         return matmul(b.T, a.T.plain()).T.plain()  # two small transpositions instead of a large one
     b, out = b.plain(), a.tape.new((rows, width))
-    layout = (
-        products.ALONG_K
-        if a.strides[1] == 1
-        else products.ALONG_M
-        if a.strides[0] == 1
-        else products.SCATTERED
-    )
-    product(
-        out, a, offsets((rows,), a.strides[:1]), offsets((depth,), a.strides[1:]), b, width, layout=layout
-    )
+    layout = products.ALONG_K if a.strides[1] == 1 else products.ALONG_M if a.strides[0] == 1 else products.SCATTERED
+    product(out, a, offsets((rows,), a.strides[:1]), offsets((depth,), a.strides[1:]), b, width, layout=layout)
     return out
 
 

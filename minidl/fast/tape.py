@@ -18,8 +18,8 @@ from minidl.ops.threads import thread_count, with_helpers
 from minidl.settings import Shape
 
 SCRATCH_BYTES = 1 << 18  # for lists of k, and the blocks of formulas
-# In cycles: what is worth sharing among threads in one call, in one step, and what is worth waking them for.
-SHARED_CALL, SHARED_STEP, SHARED_RUN = 3_000, 100_000, 1_000_000
+# In cycles: the least that is worth sharing among threads in one call, and worth waking them for in one run.
+SHARED_CALL, SHARED_RUN = 3_000, 1_000_000
 
 
 class Tape:
@@ -129,7 +129,8 @@ class Tape:
             for call in stage:
                 words = [machine.KERNELS.index(call.kernel), end, parts, call.lane or 0, *self._words(call)]
                 self.code[row, : len(words)], row = words, row + 1
-        self._shared_cycles *= self._shared_cycles > SHARED_STEP
+        # With more threads each has less to do and more to wait for, so the best number is a square root.
+        self._most_threads = math.isqrt(self._shared_cycles // 5_000)
         self._replay, self._start = machine.replay(), (self.code.ctypes.data, len(final))
 
     def _words(self, call: Call) -> list[int]:
@@ -150,7 +151,7 @@ class Tape:
         for index, array in enumerate(arrays):
             numbers += array.ctypes.data, strides[index] if strides else 0
         slots = np.array(numbers, np.int64)
-        if self._shared_cycles * steps < SHARED_RUN or (threads := thread_count()) == 1:
+        if self._shared_cycles * steps < SHARED_RUN or (threads := min(thread_count(), self._most_threads)) < 2:
             return self._take_part(slots, steps, 0, 0, 1)
         counters = np.zeros((1 + max(threads, self.code[:, machine.PARTS].max())) * machine.COUNTER_WORDS, np.int64)
 

@@ -5,17 +5,17 @@ Each function below emits an instruction or two of portable LLVM, which LLVM the
 
 import functools
 import inspect
+import os
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, TypeAlias
 
 import llvmlite.binding
 import numba
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, register_model
 
-_FEATURES = numba.core.config.CPU_FEATURES or llvmlite.binding.get_host_cpu_features().flatten()
+_FEATURES = os.environ.get("NUMBA_CPU_FEATURES") or llvmlite.binding.get_host_cpu_features().flatten()
 _HAS = {feature[1:] for feature in _FEATURES.split(",") if feature.startswith("+")}
 #: How many floats a register holds, and how many registers there are.
 LANES = 16 if "avx512f" in _HAS else 8 if "avx" in _HAS else 4
@@ -30,7 +30,7 @@ class _VectorType(types.Type):
     pass
 
 
-register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _VECTOR))
+extending.register_model(_VectorType)(lambda manager, kind: extending.models.PrimitiveModel(manager, kind, _VECTOR))
 
 # Annotations that stand for numba's types. A pointer is indexed like an array, with no check.
 Vector: TypeAlias = Annotated[Any, _VectorType("minidl.Vector")]
@@ -42,9 +42,11 @@ Int: TypeAlias = Annotated[Any, types.int64]
 Float: TypeAlias = Annotated[Any, types.float32]
 
 #: Compiles a function that only other compiled functions call.
-compiled: Callable[[Callable[..., Any]], Any] = numba.njit(
+compiled: Callable[[Callable[..., Any]], Any] = numba.njit(  # type: ignore[call-overload]
     error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False
 )
+#: numba's decorator for a function that emits its own code. Callers leave out its first argument.
+intrinsic: Callable[[Callable[..., Any]], Any] = extending.intrinsic
 
 
 def numba_type(annotation: Any) -> Any:
@@ -156,9 +158,7 @@ def _bits(b: Any, x: Any) -> Any:
     return b.bitcast(x, _INTS)
 
 
-add, subtract, multiply, divide = (
-    _binary(getattr(ir.IRBuilder, f)) for f in ("fadd", "fsub", "fmul", "fdiv")
-)
+add, subtract, multiply, divide = (_binary(getattr(ir.IRBuilder, f)) for f in ("fadd", "fsub", "fmul", "fdiv"))
 sqrt, absolute, floor = (
     _unary(lambda b, x, name=name: _call(b, f"{name}.v{LANES}f32", _VECTOR, x))  # type: ignore[misc]
     for name in ("sqrt", "fabs", "floor")
@@ -210,9 +210,7 @@ def list_nonzero(b: Any, x: Vector, first: Int, target: Table) -> Int:
     """Write `first + lane` for each lane that is not zero, and return how many. May write up to LANES."""
     mask, count = _nonzero(b, x)
     numbers = b.add(_LANE_NUMBERS, _spread(b, b.trunc(first, _I32)))
-    packed = _call(
-        b, f"experimental.vector.compress.v{LANES}i32", _INTS, numbers, mask, ir.Constant(_INTS, None)
-    )
+    packed = _call(b, f"experimental.vector.compress.v{LANES}i32", _INTS, numbers, mask, ir.Constant(_INTS, None))
     b.store(packed, b.bitcast(target, _INTS.as_pointer()), align=4)
     return count
 

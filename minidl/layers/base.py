@@ -50,6 +50,12 @@ class Parameter:
             return cls(np.zeros(shape, np.float32), trainable=trainable)  # the file has its values
         return cls(initializers.draw(init, shape, rng), trainable=trainable)
 
+    def conform(self) -> None:
+        """Make a value that a user assigned a plain array like the one that it replaced."""
+        self.value = np.require(self.value, self.grad.dtype, ["C", "A", "W", "E"])
+        if self.value.shape != self.grad.shape:
+            raise ValueError(f"A parameter of shape {self.grad.shape} was given a value of shape {self.value.shape}.")
+
     def stand_in(self, value: Any, grad: Any) -> "Parameter":
         """A parameter like this one that uses other arrays."""
         other = object.__new__(type(self))
@@ -95,10 +101,7 @@ class Context:
         uniform: Callable[[Shape], np.ndarray] | None = None,
     ) -> None:
         self.training = training
-        self._rng, self._uniform = (
-            [rng],
-            uniform,
-        )  # a list, so that children share the generator once it is made
+        self._rng, self._uniform = ([rng], uniform)  # a list, so that children share the generator once it is made
         self._children: dict[Hashable, Context] = {}
 
     @property
@@ -208,15 +211,10 @@ class Layer(Configurable):
         for layer in self.walk():
             own = [part for _, part in layer.parts() if isinstance(part, Parameter)]
             if own and layer.dtype is not None and layer.dtype != dtype:
-                raise ValueError(
-                    f'{layer!r} has {layer.dtype} weights: give the model dtype="{layer.dtype}".'
-                )
+                raise ValueError(f'{layer!r} has {layer.dtype} weights: give the model dtype="{layer.dtype}".')
             layer.dtype = dtype
             for part in own:
-                part.value, part.grad = (
-                    part.value.astype(dtype, copy=False),
-                    part.grad.astype(dtype, copy=False),
-                )
+                part.value, part.grad = (part.value.astype(dtype, copy=False), part.grad.astype(dtype, copy=False))
 
     def parts(self) -> Iterator[tuple[str, "Parameter | Layer"]]:
         """The parameters and layers among this layer's attributes, also inside lists and dicts, by name."""

@@ -68,7 +68,5 @@ class Conv2D(Windowed):
     def output_shape(self, input_shape: Shape) -> Shape:
         rows, columns, channels = super().output_shape(input_shape)
         if channels != self.weights.value.shape[2]:
-            raise ValueError(
-                f"{self!r} was built for {self.weights.value.shape[2]} channels but gets {channels}."
-            )
+            raise ValueError(f"{self!r} was built for {self.weights.value.shape[2]} channels but gets {channels}.")
         return rows, columns, self.filters

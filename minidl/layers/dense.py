@@ -36,9 +36,7 @@ class Dense(Layer):
     def _check_positional(cls, args: tuple[object, ...]) -> None:
         if len(args) > 1:
             size = args[1] if isinstance(args[1], int) else args[0]
-            raise ValueError(
-                f"Dense takes only its number of outputs and finds the inputs: write Dense({size})."
-            )
+            raise ValueError(f"Dense takes only its number of outputs and finds the inputs: write Dense({size}).")
 
     def build(self, input_shape: Shape, rng: Generator) -> None:
         self.weights = Parameter.drawn(self.weight_init, (_width(input_shape), self.units), rng)
@@ -58,17 +56,13 @@ class Dense(Layer):
 
     def output_shape(self, input_shape: Shape) -> Shape:
         if _width(input_shape) != len(self.weights.value):
-            raise ValueError(
-                f"{self!r} was built for {len(self.weights.value)} inputs but gets {input_shape[0]}."
-            )
+            raise ValueError(f"{self!r} was built for {len(self.weights.value)} inputs but gets {input_shape[0]}.")
         return (self.units,)
 
 
 def _width(input_shape: Shape) -> int:
     if len(input_shape) > 1:
-        raise ValueError(
-            f"Dense takes flat rows, but these have shape {input_shape}. Put Flatten() before it."
-        )
+        raise ValueError(f"Dense takes flat rows, but these have shape {input_shape}. Put Flatten() before it.")
     if not input_shape:
         raise ValueError(
             "Dense takes an array of (rows, features), but this has one axis. "

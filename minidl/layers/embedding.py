@@ -23,9 +23,7 @@ class Embedding(Layer):
     recordable = False
     takes_indices = True
 
-    def __init__(
-        self, count: int, size: int, *, weight_init: Initializer = "normal", lr_scale: float = 1.0
-    ) -> None:
+    def __init__(self, count: int, size: int, *, weight_init: Initializer = "normal", lr_scale: float = 1.0) -> None:
         self.count, self.size = whole("count", count), whole("size", size)
         if self.count > 2**24:
             raise ValueError(f"count must be at most {2**24:,}, but it is {count:,}.")
@@ -37,9 +35,7 @@ class Embedding(Layer):
     def check_input(self, x: np.ndarray) -> None:
         wrong = (x < 0) | (x >= self.count) | (x != np.floor(x))
         if wrong.any():
-            raise ValueError(
-                f"{self!r} takes whole numbers from 0 to {self.count - 1}, but got {x[wrong][0]:g}."
-            )
+            raise ValueError(f"{self!r} takes whole numbers from 0 to {self.count - 1}, but got {x[wrong][0]:g}.")
 
     def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
         self.check_input(x)  # NumPy would quietly read -1 as the last row

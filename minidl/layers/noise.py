@@ -56,7 +56,5 @@ class RandomShift(ShapeKeeping):
     def output_shape(self, input_shape: Shape) -> Shape:
         check_images(self, input_shape)
         if self.pixels > max(input_shape[:2]):
-            raise ValueError(
-                f"{self!r} would move images of shape {input_shape} out of sight: use fewer pixels."
-            )
+            raise ValueError(f"{self!r} would move images of shape {input_shape} out of sight: use fewer pixels.")
         return super().output_shape(input_shape)

@@ -22,13 +22,9 @@ class Counter(Parameter):
 
 def _features(layer: Layer, input_shape: Shape, built_for: Parameter | None = None) -> Shape:
     if not input_shape:
-        raise ValueError(
-            f"{layer!r} takes (rows, features). Pass x[None] for one sample, x[:, None] for one feature."
-        )
+        raise ValueError(f"{layer!r} takes (rows, features). Pass x[None] for one sample, x[:, None] for one feature.")
     if built_for and built_for.value.shape != input_shape[-1:]:
-        raise ValueError(
-            f"{layer!r} was built for {built_for.value.size} features but gets {input_shape[-1]}."
-        )
+        raise ValueError(f"{layer!r} was built for {built_for.value.size} features but gets {input_shape[-1]}.")
     return input_shape[-1:]
 
 
@@ -97,9 +93,7 @@ class BatchNorm(Normalization):
             return self.normalize(x - self.mean.value, self.variance.value, ctx)
         ctx.count = count = x.size // x.shape[-1]
         if count < 2:
-            raise ValueError(
-                "BatchNorm cannot learn from one row: use batches of at least 2, or LayerNorm()."
-            )
+            raise ValueError("BatchNorm cannot learn from one row: use batches of at least 2, or LayerNorm().")
         mean = ops.feature_sums(x) / count
         centred = x - mean
         variance = ops.feature_sums(centred * centred) / count

@@ -11,9 +11,7 @@ from minidl.settings import Pair, Shape, pair
 class Pool2D(Windowed):
     """A window that moves by its own size unless it is given a stride."""
 
-    def __init__(
-        self, size: int | Pair = 2, *, stride: int | Pair | None = None, padding: str = "valid"
-    ) -> None:
+    def __init__(self, size: int | Pair = 2, *, stride: int | Pair | None = None, padding: str = "valid") -> None:
         super().__init__(pair("size", size), size if stride is None else stride, padding)
 
 
@@ -56,9 +54,7 @@ class AvgPool2D(Pool2D):
         y = ops.avg_pool(padded, self.size, self.stride)
         if self.padding == "valid":
             return y
-        ctx.real_share = ops.avg_pool(
-            self.padded(np.ones((1, *x.shape[1:]), x.dtype)), self.size, self.stride
-        )
+        ctx.real_share = ops.avg_pool(self.padded(np.ones((1, *x.shape[1:]), x.dtype)), self.size, self.stride)
         return y / ctx.real_share
 
     def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:

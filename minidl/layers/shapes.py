@@ -37,9 +37,7 @@ class Reshape(Layer):
         size = math.prod(input_shape)
         shape = tuple(size // abs(math.prod(self.shape)) if each == -1 else each for each in self.shape)
         if math.prod(shape) != size or self.shape.count(-1) > 1:
-            raise ValueError(
-                f"Rows of shape {input_shape} hold {size} values, which do not fit {self.shape}."
-            )
+            raise ValueError(f"Rows of shape {input_shape} hold {size} values, which do not fit {self.shape}.")
         return shape
 
 

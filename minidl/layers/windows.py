@@ -51,9 +51,7 @@ class Windowed(Layer):
     def output_shape(self, input_shape: Shape) -> Shape:
         check_images(self, input_shape)
         rows, columns = self.margins(input_shape)
-        counts = window_counts(
-            (input_shape[0] + sum(rows), input_shape[1] + sum(columns)), self.size, self.stride
-        )
+        counts = window_counts((input_shape[0] + sum(rows), input_shape[1] + sum(columns)), self.size, self.stride)
         padded = (input_shape[0] + sum(rows)) * (input_shape[1] + sum(columns))
         if min(counts) < 1 or padded > max(10_000, 16 * input_shape[0] * input_shape[1]):
             raise ValueError(

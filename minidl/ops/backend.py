@@ -31,9 +31,7 @@ def backend() -> str:
 
 @functools.cache
 def _default() -> str:
-    return (
-        "numba" if importlib.util.find_spec("numba") and importlib.util.find_spec("minidl.fast") else "numpy"
-    )
+    return "numba" if importlib.util.find_spec("numba") and importlib.util.find_spec("minidl.fast") else "numpy"
 
 
 @functools.cache

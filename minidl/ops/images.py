@@ -1,17 +1,18 @@
 """Convolution, pooling, padding and shifting in NumPy.
 
-Images are indexed `(n, height, width, channels)`, but these functions store their results as *planes*,
-`(channels, height, width, n)`, and return a transposed view. Any slice of a plane is then made of long
-contiguous runs, which is what NumPy is fast at, and element-wise layers keep that order by themselves.
+Images are indexed `(n, height, width, channels)`, but these functions store their results by *pixel*,
+`(height, width, channels, n)`, and return a transposed view. Each pixel is then one long contiguous run,
+which is what NumPy is fast at, and element-wise layers keep that order by themselves.
 """
 
+import itertools
 from collections.abc import Iterator
-from types import EllipsisType
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from minidl.ops.backend import primitive
+from minidl.ops.sums import feature_sums
 from minidl.settings import Pair, Shape
 
 Margins = tuple[Pair, Pair]  # (top, bottom), (left, right)
@@ -22,39 +23,36 @@ def window_counts(image: Shape, size: Shape, stride: Pair) -> Pair:
     return (image[0] - size[0]) // stride[0] + 1, (image[1] - size[1]) // stride[1] + 1
 
 
-def _planes(images: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(images.swapaxes(0, 3))
+def _by_pixel(images: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(images.transpose(1, 2, 3, 0))
 
 
-def _images(planes: np.ndarray) -> np.ndarray:
-    return planes.swapaxes(0, 3)
+def _by_image(pixels: np.ndarray) -> np.ndarray:
+    return pixels.transpose(3, 0, 1, 2)
 
 
-def _taps(shape: Shape, size: Shape, stride: Pair) -> Iterator[tuple[EllipsisType, slice, slice, slice]]:
-    """For each place in a window, the index that picks that place out of every window."""
-    down, across = window_counts(shape[1:], size, stride)
-    for i, j in np.ndindex(size):
-        rows = slice(i, i + down * stride[0], stride[0])
-        columns = slice(j, j + across * stride[1], stride[1])
-        yield ..., rows, columns, slice(None)
+def _neighbours(pixels: np.ndarray, count: int, step: int) -> np.ndarray:
+    """A view of each `count` pixels in a row as one matrix of shape (count * channels, n)."""
+    height, width, channels, n = pixels.shape
+    shape = height, (width - count) // step + 1, count * channels, n
+    row, column = width * channels * n, step * channels * n
+    return np.ndarray(shape, pixels.dtype, pixels, 0, [pixels.itemsize * size for size in (row, column, n, 1)])
 
 
 @primitive
-def conv2d(
-    x: np.ndarray, kernel: np.ndarray, bias: np.ndarray, stride: Pair
-) -> tuple[np.ndarray, np.ndarray]:
+def conv2d(x: np.ndarray, kernel: np.ndarray, bias: np.ndarray, stride: Pair) -> tuple[np.ndarray, np.ndarray]:
     """The convolution, and what `conv2d_weight_grads` needs of `x`.
 
-    With every window copied out as a column, a convolution is one matrix product.
+    Once each pixel has those below it stacked onto its channels, every window is a matrix that already lies
+    in memory, and an output pixel is one matrix product.
     """
-    filters = kernel.shape[3]
-    windows = sliding_window_view(_planes(x), kernel.shape[:2], axis=(1, 2))[:, :: stride[0], :: stride[1]]
-    windows = windows.transpose(4, 5, 0, 1, 2, 3)  # (kh, kw, channels, down, across, n)
-    columns = np.empty((kernel.size // filters + 1, windows[0, 0, 0].size), x.dtype)
-    columns[:-1].reshape(windows.shape)[...] = windows
-    columns[-1] = 1  # the bias is a weight on an input that is always 1
-    y = np.vstack([kernel.reshape(-1, filters), bias]).T @ columns
-    return _images(y.reshape(filters, *windows.shape[3:])), columns
+    height, width, _, filters = kernel.shape
+    below = sliding_window_view(_by_pixel(x), height, axis=0)[:: stride[0]].transpose(0, 1, 4, 2, 3)
+    stacked = np.ascontiguousarray(below).reshape(*below.shape[:2], -1, len(x))
+    windows = _neighbours(stacked, width, stride[1])
+    y = kernel.transpose(3, 1, 0, 2).reshape(filters, -1) @ windows
+    y += bias.repeat(len(x)).reshape(filters, -1)
+    return _by_image(y), windows
 
 
 @primitive
@@ -62,29 +60,45 @@ def conv2d_weight_grads(
     grad: np.ndarray, saved: np.ndarray, kernel_shape: Shape, stride: Pair
 ) -> tuple[np.ndarray, np.ndarray]:
     """The gradients of the kernel and of the bias."""
-    both = saved @ _planes(grad).reshape(kernel_shape[3], -1).T
-    return both[:-1].reshape(kernel_shape), both[-1]
+    height, width, channels, filters = kernel_shape
+    grad = _by_pixel(grad)
+    total = _sum_pixels(saved @ grad.swapaxes(2, 3))
+    return total.reshape(width, height, channels, filters).swapaxes(0, 1), _sum_pixels(grad).sum(axis=1)
+
+
+def _sum_pixels(pixels: np.ndarray) -> np.ndarray:
+    return feature_sums(pixels.reshape(pixels.shape[0] * pixels.shape[1], -1)).reshape(pixels.shape[2:])
 
 
 @primitive
 def conv2d_input_grad(grad: np.ndarray, kernel: np.ndarray, shape: Shape, stride: Pair) -> np.ndarray:
-    """The gradient of the input, which had this `shape`: each window's share, added back where it lay."""
-    planes = _planes(grad)
-    flat = planes.reshape(len(planes), -1)
-    result = np.zeros((shape[3], *shape[1:3], shape[0]), grad.dtype)
-    shares = (kernel.reshape(-1, len(planes)) @ flat).reshape(-1, shape[3], *planes.shape[1:])
-    for tap, share in zip(_taps(shape, kernel.shape[:2], stride), shares, strict=True):
-        result[tap] += share
-    return _images(result)
+    """The gradient of the input, which had this `shape`: `conv2d`'s steps undone, last first."""
+    (height, width, channels, filters), (n, down, across, _) = kernel.shape, grad.shape
+    # Along a row, the gradient of a convolution is a convolution with the mirrored kernel.
+    spread = np.zeros((down, shape[2] + width - 1, filters, n), grad.dtype)
+    spread[:, width - 1 :: stride[1]][:, :across] = grad.transpose(1, 2, 3, 0)
+    mirrored = kernel[:, ::-1].swapaxes(1, 2).reshape(height * channels, -1)
+    stacked = (mirrored @ _neighbours(spread, width, 1)).reshape(down, shape[2], height, channels, n)
+    result = np.zeros((*shape[1:], n), grad.dtype)
+    for row in range(height):
+        result[row :: stride[0]][:down] += stacked[:, :, row]
+    return _by_image(result)
+
+
+def _taps(shape: Shape, size: Pair, stride: Pair) -> Iterator[tuple[slice, slice]]:
+    """For each place in a window, the index that picks that place out of every window."""
+    down, across = window_counts(shape[1:], size, stride)
+    for i, j in itertools.product(range(size[0]), range(size[1])):
+        yield slice(i, i + down * stride[0], stride[0]), slice(j, j + across * stride[1], stride[1])
 
 
 def _pool(combine: np.ufunc, x: np.ndarray, size: Pair, stride: Pair) -> np.ndarray:
-    planes = _planes(x)
-    first, *others = (planes[tap] for tap in _taps(x.shape, size, stride))
-    y = first.copy()
+    pixels = _by_pixel(x)
+    first, *others = (pixels[tap] for tap in _taps(x.shape, size, stride))
+    y = combine(first, others.pop()) if others else first.copy()
     for other in others:
         combine(y, other, out=y)
-    return _images(y)
+    return _by_image(y)
 
 
 @primitive
@@ -96,13 +110,16 @@ def max_pool(x: np.ndarray, size: Pair, stride: Pair) -> np.ndarray:
 @primitive
 def max_pool_grad(grad: np.ndarray, x: np.ndarray, y: np.ndarray, size: Pair, stride: Pair) -> np.ndarray:
     """Each window's gradient goes to the first place that held its maximum."""
-    planes, maxima, grad = _planes(x), _planes(y), _planes(grad)
-    result, unclaimed = np.zeros(planes.shape, grad.dtype), np.ones(maxima.shape, bool)
+    pixels, maxima, grad = _by_pixel(x), _by_pixel(y), _by_pixel(grad)
+    result, unclaimed = np.zeros(pixels.shape, grad.dtype), np.ones(maxima.shape, bool)
     for tap in _taps(x.shape, size, stride):
-        wins = (planes[tap] == maxima) & unclaimed
+        wins = (pixels[tap] == maxima) & unclaimed
         unclaimed ^= wins
-        result[tap] += grad * wins
-    return _images(result)
+        if size == stride:  # the windows do not overlap, so there is nothing to add to
+            np.multiply(grad, wins, out=result[tap])
+        else:
+            result[tap] += grad * wins
+    return _by_image(result)
 
 
 @primitive
@@ -114,11 +131,11 @@ def avg_pool(x: np.ndarray, size: Pair, stride: Pair) -> np.ndarray:
 @primitive
 def avg_pool_grad(grad: np.ndarray, shape: Shape, size: Pair, stride: Pair) -> np.ndarray:
     """Each window's gradient is shared equally among its places."""
-    share = _planes(grad) / (size[0] * size[1])
-    result = np.zeros((shape[3], *shape[1:3], shape[0]), grad.dtype)
+    share = _by_pixel(grad) / (size[0] * size[1])
+    result = np.zeros((*shape[1:], shape[0]), grad.dtype)
     for tap in _taps(shape, size, stride):
         result[tap] += share
-    return _images(result)
+    return _by_image(result)
 
 
 @primitive
@@ -126,7 +143,7 @@ def pad(x: np.ndarray, margins: Margins, value: float) -> np.ndarray:
     """Surround each image with `value`."""
     (top, bottom), (left, right) = margins
     n, height, width, channels = x.shape
-    result = _images(np.full((channels, top + height + bottom, left + width + right, n), value, x.dtype))
+    result = _by_image(np.full((top + height + bottom, left + width + right, channels, n), value, x.dtype))
     result[:, top : top + height, left : left + width] = x
     return result
 

@@ -4,6 +4,7 @@ minidl uses as many threads as NumPy's BLAS is set to, so `OMP_NUM_THREADS`, job
 limit both at once. No result depends on the number.
 """
 
+import contextlib
 import contextvars
 import functools
 import os
@@ -61,7 +62,7 @@ def thread_count() -> int:
     hold = single_threaded_blas
     with hold.lock:
         counts = hold.before if hold.holders else [library.get_num_threads() for library in _blas_libraries()]
-    return min(counts, default=os.cpu_count() or 1)
+    return min(counts) if counts else os.cpu_count() or 1
 
 
 @functools.cache
@@ -75,8 +76,9 @@ def with_helpers(work: Callable[[int], None], threads: int) -> None:
     """Run `work(0)` here and `work(1)`, ... on the pool. `work(0)` must do whatever no helper has taken."""
     helpers = []
     try:
-        for thread in range(1, threads):
-            helpers.append(_pool().submit(contextvars.copy_context().run, work, thread))
+        with contextlib.suppress(RuntimeError):  # no thread can start once the main one has ended
+            for thread in range(1, threads):
+                helpers.append(_pool().submit(contextvars.copy_context().run, work, thread))
         work(0)
     finally:
         failures = [helper.exception() for helper in helpers if not helper.cancel()]
