@@ -1,0 +1,90 @@
+"""The code in the README and the manual runs, and the built manual is complete and self-contained."""
+
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import minidl
+from minidl.settings import Configurable
+
+ROOT = Path(__file__).parents[1]
+PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+#: The optional packages, each with what shows that a page's code needs it.
+OPTIONAL = {
+    "matplotlib": r"import.*\bplot\b|minidl\.plot",
+    "onnx": r"minidl\.onnx",
+    "onnxruntime": r"import onnxruntime",
+    "pandas": r"import pandas",
+    "PIL": r"from PIL|read_digit",
+    "sklearn": r"\bsklearn\b",
+    "torch": r"import torch",
+}
+PLUMBING = {"minidl.initializers.checked", "minidl.initializers.draw", "minidl.metrics.named"}
+
+
+def program(page):
+    """A page's Python blocks, on the lines where they stand. It skips excerpts, fenced `{ .python }`."""
+    text, code = page.read_text(encoding="utf-8"), ""
+    for block in PYTHON_BLOCK.finditer(text):
+        code += "\n" * (text.count("\n", 0, block.start(1)) - code.count("\n")) + block[1]
+    return code
+
+
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))] if program(page)]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_code_runs(page, tmp_path, monkeypatch):
+    code = program(page)
+    for package, sign in OPTIONAL.items():
+        if re.search(sign, code):
+            pytest.importorskip(package)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MINIDL_DATA", str(tmp_path))
+    monkeypatch.setattr("minidl.data.datasets.download", lambda *_: pytest.fail("Use load_mnist_sample."))
+    monkeypatch.setattr(Configurable, "registry", dict(Configurable.registry))  # forget the page's classes
+    exec(compile(code, page, "exec"), {"__name__": "page"})
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """The HTML of all the built pages."""
+    for package in ("mkdocs", "material", "mkdocstrings", "latex2mathml"):
+        pytest.importorskip(package)
+    folder = tmp_path_factory.mktemp("site")
+    build = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", folder]
+    subprocess.run(build, cwd=ROOT, check=True)
+    return "".join(page.read_text(encoding="utf-8") for page in folder.rglob("*.html"))
+
+
+@pytest.mark.parametrize("part", ["", ".data", ".initializers", ".metrics", ".onnx", ".plot", ".sklearn"])
+def test_reference_has_every_public_name(part, site):
+    module = pytest.importorskip(f"minidl{part}", exc_type=ImportError)
+    defined = [name for name, value in vars(module).items() if inspect.getmodule(value) is module]
+    names = [name for name in getattr(module, "__all__", defined) if callable(getattr(module, name))]
+    public = {f"minidl{part}.{name}" for name in names if not name.startswith("_")} - PLUMBING
+    assert public
+    assert public - set(re.findall(r'<h\d id="(minidl[\w.]*)"', site)) == set()
+
+
+def test_every_formula_became_mathml(site):
+    formulas = re.findall(r"<math\b.*?</math>", site, re.DOTALL)
+    assert formulas
+    assert 'class="arithmatex"' not in site
+    assert [formula for formula in formulas if "\\" in formula] == []  # a command that was not understood
+
+
+def test_pages_load_nothing_from_other_hosts(site):
+    assert re.findall(r'<(?:script|link|img|iframe)\b[^>]*(?:src|href)="(?:https?:)?//[^"]*', site) == []
+
+
+def test_architecture_page_names_every_module_and_no_other():
+    table = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    named = set(re.findall(r"`(\w+)(?:\.py|/)`", "".join(re.findall(r"^\|.*", table, re.MULTILINE))))
+    package = Path(minidl.__file__).parent
+    modules = {path.stem for path in package.glob("[!_]*.py")}
+    assert named == {"minidl"} | modules | {path.parent.name for path in package.glob("*/__init__.py")}
