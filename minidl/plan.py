@@ -91,7 +91,8 @@ class Plan:
         # A loss on probabilities looks at their values, which a replay cannot.
         reads_values = isinstance(self.loss, LogLoss) and not self.loss.from_logits
         loss_replays = self.loss is None or (self.loss.built_in and not reads_values)
-        self.recordable = all(layer.recordable for layer in everything) and loss_replays
+        #: Whether the compiled back end may record one run and replay it. Users' code might do anything.
+        self.recordable = all(layer.built_in for layer in everything) and loss_replays and _indices_are_checked(model)
         #: Roughly how many values a row takes up on its way through.
         self.row_values = math.prod(input_shape) + sum(output_sizes(layers, input_shape))
 
@@ -125,6 +126,13 @@ class Plan:
             (self.fixed, self.learning, self.learners, self.state), stand_ins
         )
         return other
+
+
+def _indices_are_checked(layer: Layer) -> bool:
+    """Whether only the first layer takes indices, so that the check of `x` covers them all."""
+    if not isinstance(layer, Chain) or not layer.layers:
+        return True
+    return _indices_are_checked(layer.layers[0]) and not any(later.takes_indices for later in layer.layers[1:])
 
 
 def _mixes_rows(layer: Layer) -> bool:

@@ -80,9 +80,9 @@ class Runner:
     def _chunks(self, count: int, is_replayed: bool = False) -> list[slice]:
         values = REPLAYED_CHUNK_VALUES if is_replayed else CHUNK_VALUES
         ideal = max(values / self.plan.row_values, self._fewest_rows)
-        pieces = 2 ** round(math.log2(count / ideal))  # a power of two shares out evenly
-        if pieces < 2 or not self.plan.rowwise:
+        if count < 1.5 * ideal or not self.plan.rowwise:
             return [slice(0, count)]
+        pieces = 2 ** round(math.log2(count / ideal))  # a power of two shares out evenly
         return _slices(count, -(-count // (8 * pieces)) * 8)
 
     def _lanes(self, count: int, is_replayed: bool = False) -> list[list[slice]]:

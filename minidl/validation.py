@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +15,7 @@ from minidl.settings import Shape
 
 Range = tuple[float, float]
 BLOCK_VALUES = 1 << 17  # few enough to stay in cache between two passes
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 def column_names(table: Any) -> list[str] | None:
@@ -59,7 +61,7 @@ def blocks(array: np.ndarray) -> Iterator[slice]:
 def finite_range(name: str, array: np.ndarray, dtype: DTypeLike = np.float64) -> Range:
     """The least and the greatest value, provided that all are finite in `dtype`."""
     if array.size <= BLOCK_VALUES:
-        low, high = float(array.min()), float(array.max())
+        low, high = float(array.item(array.argmin())), float(array.item(array.argmax()))  # quicker than min()
     else:
         # In memory order, so that a Fortran-ordered array is read once too.
         ordered = array.T if array.flags.f_contiguous else array
@@ -71,7 +73,7 @@ def finite_range(name: str, array: np.ndarray, dtype: DTypeLike = np.float64) ->
 
         ops.in_parallel(measure, len(pieces))
         low, high = float(ends.min()), float(ends.max())
-    limit = float(np.finfo(dtype).max)
+    limit = _LARGEST_FLOAT32 if dtype == np.float32 else sys.float_info.max
     if not -limit <= low <= high <= limit:
         for rows in blocks(array):
             for row, *rest in np.argwhere(~(np.abs(array[rows], dtype=np.float64) <= limit))[:1].tolist():
@@ -120,6 +122,8 @@ def sample_weights(values: Any, rows: int) -> np.ndarray:
 
 def warn_if_rescaled(given: Range, trained: Range, values: int) -> None:
     """Warn of inputs on quite another scale than the training data, such as pixels not divided by 255."""
+    if trained[0] <= given[0] <= given[1] <= trained[1] != 255:
+        return
     reach, trained_reach = max(-given[0], given[1]), max(-trained[0], trained[1])
     divided = trained == (0, 255) and given[0] >= 0 and 0 < reach <= 1 and values > 100
     if divided or reach > 20 * trained_reach > 0:

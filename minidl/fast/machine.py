@@ -16,20 +16,22 @@ import numba
 from numba import types
 from numba.core import event
 
-from minidl.fast import elementwise, images, products
+from minidl.fast import elementwise, moves, products
 from minidl.fast import vectors as v
 from minidl.fast.elementwise import SLOT_BITS
 from minidl.fast.vectors import Int, Words, compiled
 
 KERNELS: list[Any] = [
     *(elementwise.formula, elementwise.row_sums, elementwise.row_maxima, products.product, products.transpose),
-    *(images.copy, images.shift, images.pool, images.unpool),
+    *(moves.copy, moves.look_up, moves.shift, moves.pool, moves.unpool),
 ]
 # The words of a call. A stage of 0 parts is one call that all threads share; otherwise each part is a lane.
 KERNEL, STAGE_END, PARTS, LANE, ARGUMENTS = range(5)
 CALL_WORDS = 26
 # Slots hold the addresses that change between runs, threads or steps. Inputs and outputs come after these.
 ABSOLUTE, BASES, SCRATCH, ARENA, FIRST_ARRAY = range(5)
+# Where an array object keeps its data's address (NumPy's PyArray_DATA). Asking from Python takes a microsecond.
+DATA_FIELD = object.__basicsize__
 COUNTER_WORDS = 16  # each counter has cache lines of its own
 PATIENCE = 2000  # looks at the counter before a thread takes over another's part
 
@@ -90,14 +92,14 @@ def _replay_for(source_digest: str) -> Any:
         tape_address: int, calls: int, slots: Any, steps: int,
         scratch: int, bases_address: int, counters_address: int, me: int, threads: int,
     ) -> None:  # fmt: skip
-        """Run `calls` calls `steps` times. `slots` has an address and then its stride, for each array."""
+        """Run `calls` calls `steps` times. `slots` has the `id` of each array, and then their strides."""
         len(source_digest)  # numba's cache is keyed on what a function closes over, but not on other files
         tape, bases, done = v.words(tape_address), v.words(bases_address), v.words(counters_address)
         bases[ABSOLUTE], bases[BASES], bases[SCRATCH] = 0, bases_address, scratch
-        stage = due = 0
+        arrays, stage, due = len(slots) // 2, 0, 0
         for step in range(steps):
-            for i in range(len(slots) // 2):
-                bases[ARENA + i] = slots[2 * i] + step * slots[2 * i + 1]
+            for i in range(arrays):
+                bases[ARENA + i] = v.words(slots[i] + DATA_FIELD)[0] + step * slots[arrays + i]
             first = 0
             while first < calls:
                 parts = tape[first * CALL_WORDS + PARTS] or threads
@@ -134,7 +136,7 @@ class _Notice(event.Listener):
 @functools.cache
 def replay() -> Any:
     """The compiled loop, from numba's cache if it is there."""
-    sources = b"".join(Path(str(module.__file__)).read_bytes() for module in (v, elementwise, images, products))
+    sources = b"".join(Path(str(module.__file__)).read_bytes() for module in (v, elementwise, moves, products))
     loop = numba.njit(nogil=True, error_model="numpy")(_replay_for(hashlib.sha256(sources).hexdigest()))
     with contextlib.suppress(RuntimeError):  # with no folder to write to, each process compiles
         loop.enable_caching()

@@ -75,11 +75,12 @@ class Workspace(threading.local):
     kept = np.empty(0, np.uint8), 0
 
     def take(self, size: int) -> tuple[np.ndarray, int]:
-        """An array that has room for `size` bytes at an aligned address, and that address."""
-        if len(self.kept[0]) >= size + LINE:
+        """An array of at least `size` bytes that starts on a cache line, and its address."""
+        if len(self.kept[0]) >= size:
             return self.kept
         memory = np.empty(size + LINE, np.uint8)
-        taken = memory, -(-memory.ctypes.data // LINE) * LINE
+        memory = memory[-memory.ctypes.data % LINE :]
+        taken = memory, memory.ctypes.data
         if size <= KEPT_BYTES:
             self.kept = taken
         return taken

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from minidl.fast import images, products
+from minidl.fast import moves, products
 from minidl.fast.memory import offsets
 from minidl.fast.symbols import Symbol, product
 from minidl.fast.vectors import LANES
@@ -76,7 +76,7 @@ def _pool(x: Symbol, size: Pair, stride: Pair, is_max: bool) -> Symbol:
     grid, steps = _windows(x, size, stride)
     y, starts, taps = x.tape.new((*grid, x.shape[3])), offsets(grid, steps), offsets(size, x.strides[1:3])
     x.tape.call(
-        images.pool, y.size * len(taps) // 4,
+        moves.pool, y.size * len(taps) // 4,
         out=y, x=x, starts=starts, windows=len(starts), taps=taps, size=len(taps), channels=x.shape[3], is_max=is_max,
     )  # fmt: skip
     return y
@@ -88,7 +88,7 @@ def _unpool(grad: Symbol, shape: Shape, size: Pair, stride: Pair, **maxima: Any)
     grad, taps = _expect(grad, (*grid, shape[3])), offsets(size, result.strides[1:3])
     overlaps = any(step < side and count > 1 for step, side, count in zip(stride, size, grid[1:], strict=True))
     grad.tape.call(
-        images.unpool, result.size // 2,
+        moves.unpool, result.size // 2,
         out=result, grad=grad, starts=offsets(grid, steps), images=shape[0], windows=grid[1] * grid[2],
         image_size=result.strides[0], taps=taps, size=len(taps), channels=shape[3], is_max=bool(maxima),
         overlaps=overlaps, tiles=not overlaps and grad.size * len(taps) == result.size, **(maxima or {"x": 0, "y": 0}),
@@ -124,19 +124,36 @@ def shift(x: Symbol, by: Symbol) -> Symbol:
     n, height, width, channels = x.shape
     x, by, result = x.plain(), _expect(by, (n, 2)), _filled(x, x.shape, 0)
     x.tape.call(
-        images.shift, x.size // 2,
+        moves.shift, x.size // 2,
         out=result, x=x, offsets=by, images=n, height=height, width=width, channels=channels,
     )  # fmt: skip
     return result
 
 
-def take(source: Symbol, rows: Symbol, shape: Shape) -> Symbol:
+def gather(source: Symbol, rows: Symbol, shape: Shape) -> Symbol:
     """The rows of `source` that the int32 numbers in `rows` name, as an array of this shape."""
     result = source.tape.new(shape)
     length = result.strides[0]
     source.tape.call(
-        images.copy, result.size // 2,
+        moves.copy, result.size // 2,
         out=result, out_starts=offsets(shape[:1], (length,)),
         x=source, x_starts=rows, x_unit=length, runs=shape[0], length=length,
     )  # fmt: skip
     return result
+
+
+def _look_up(out: Symbol, x: Symbol, indices: Symbol, table: Symbol) -> Symbol:
+    out.tape.call(
+        moves.look_up, indices.size * table.shape[1] // 4,
+        out=out, x=x.plain(), indices=indices.plain(), count=indices.size,
+        rows=len(table), length=table.shape[1], adds=out is table,
+    )  # fmt: skip
+    return out
+
+
+def take_rows(table: Symbol, indices: Symbol) -> Symbol:
+    return _look_up(table.tape.new((*indices.shape, table.shape[1])), table, indices, table)
+
+
+def add_to_rows(table: Symbol, indices: Symbol, rows: Symbol) -> Symbol:
+    return _look_up(table, _expect(rows, (*indices.shape, table.shape[1])), indices, table)

@@ -59,7 +59,7 @@ class Recorded:
             return [result[:rows].copy() for result in self(ctx, *padded)]
         tape, draws, shapes = self.recording(*[array.shape for array in inputs])
         results = [np.empty(shape, np.float32) for shape in shapes]
-        tape.run([*inputs, *[ctx.uniform(shape) for shape in draws], *results])
+        tape.run([*inputs, *map(ctx.uniform, draws), *results] if draws else [*inputs, *results])
         return results
 
 

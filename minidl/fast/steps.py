@@ -34,7 +34,7 @@ class _Step:
             grads = {p: g for pack, flat in zip(packs, flats, strict=True) for p, g in pack.views_of(flat).items()}
             symbolic = on_tape(plan, tape, grads)
             for chunk in chunks:
-                taken = primitives.take(x, rows[chunk], (chunk.stop - chunk.start, *plan.input_shape))
+                taken = primitives.gather(x, rows[chunk], (chunk.stop - chunk.start, *plan.input_shape))
                 ctx = context(True, None, self._uniform_for(chunk))
                 self._store(chunk, symbolic.run(ctx, taken, targets[chunk], shares[chunk]))
         tape.lane = None

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from minidl.fast import elementwise, images, products
+from minidl.fast import elementwise, moves, products
 from minidl.fast.elementwise import OPERATIONS
 from minidl.fast.machine import SCRATCH
 from minidl.fast.memory import Buffer, Place, offsets
@@ -102,7 +102,7 @@ class Symbol(NDArrayOperatorsMixin):
             outer, length = outer - 1, length * self.shape[outer - 1]
         out_starts, x_starts = (offsets(self.shape[:outer], each.strides[:outer]) for each in (target, self))
         self.tape.call(
-            images.copy, self.size // 4 + 4 * len(x_starts),
+            moves.copy, self.size // 4 + 4 * len(x_starts),
             out=target, out_starts=out_starts, x=self, x_starts=x_starts, x_unit=1, runs=len(x_starts), length=length,
         )  # fmt: skip
 

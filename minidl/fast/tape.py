@@ -146,16 +146,13 @@ class Tape:
 
     def run(self, arrays: list[np.ndarray], steps: int = 1, strides: Sequence[int] = ()) -> None:
         """Replay the tape `steps` times. Each step, each of `arrays` moves on by its stride, in bytes."""
-        arena = arenas.take(self._arena_bytes)
-        numbers = [arena[1], 0]
-        for index, array in enumerate(arrays):
-            numbers += array.ctypes.data, strides[index] if strides else 0
-        slots = np.array(numbers, np.int64)
+        arrays = [arenas.take(self._arena_bytes)[0], *arrays]
+        slots = np.array([*map(id, arrays), 0, *(strides or [0] * (len(arrays) - 1))], np.int64)
         if self._shared_cycles * steps < SHARED_RUN or (threads := min(thread_count(), self._most_threads)) < 2:
             return self._take_part(slots, steps, 0, 0, 1)
         counters = np.zeros((1 + max(threads, self.code[:, machine.PARTS].max())) * machine.COUNTER_WORDS, np.int64)
 
-        def work(thread: int, in_use: Any = (arena, arrays)) -> None:  # a helper may outlive a Ctrl-C
+        def work(thread: int, in_use: Any = arrays) -> None:  # a helper may outlive a Ctrl-C
             self._take_part(slots, steps, counters.ctypes.data, thread, threads)
 
         with_helpers(work, threads)

@@ -156,8 +156,6 @@ class Layer(Configurable):
 
     lr_scale: float = 1.0
     rowwise: bool = False
-    #: Whether the compiled back end may record one call and replay it, running no Python.
-    recordable: ClassVar[bool] = True
     #: Whether rows are mixed in training unless the layer is frozen, although it is `rowwise` otherwise.
     uses_batch_statistics: ClassVar[bool] = False
     #: Whether the input holds whole numbers, which have no gradient.
@@ -168,7 +166,6 @@ class Layer(Configurable):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        cls.recordable = cls.recordable and cls.built_in
         if not cls.built_in and vars(cls).keys() & {"forward", "backward"} and "rowwise" not in vars(cls):
             cls.rowwise = False  # the parent's promise says nothing about this code
 

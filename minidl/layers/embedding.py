@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.random import Generator
 
+from minidl import ops
 from minidl.initializers import Initializer, checked
 from minidl.layers.base import Context, Layer, Parameter
 from minidl.settings import Shape, real, whole
@@ -20,7 +21,6 @@ class Embedding(Layer):
     """
 
     rowwise = True
-    recordable = False
     takes_indices = True
 
     def __init__(self, count: int, size: int, *, weight_init: Initializer = "normal", lr_scale: float = 1.0) -> None:
@@ -38,14 +38,13 @@ class Embedding(Layer):
             raise ValueError(f"{self!r} takes whole numbers from 0 to {self.count - 1}, but got {x[wrong][0]:g}.")
 
     def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
-        self.check_input(x)  # NumPy would quietly read -1 as the last row
-        ctx.indices = x.astype(np.intp)
-        return self.weights.value.take(ctx.indices, axis=0)
+        if isinstance(x, np.ndarray):  # a replay has no values yet, and relies on the model's check at the door
+            self.check_input(x)
+        ctx.indices = x
+        return ops.take_rows(self.weights.value, x)
 
     def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
-        # add.at counts an index each time that it appears, and is far faster on one axis than on two.
-        cells = ctx.indices.reshape(-1, 1) * self.size + np.arange(self.size)
-        np.add.at(self.weights.grad.reshape(-1), cells.ravel(), grad.ravel())
+        ops.add_to_rows(self.weights.grad, ctx.indices, grad)
         return np.zeros(ctx.indices.shape, grad.dtype)
 
     def output_shape(self, input_shape: Shape) -> Shape:

@@ -13,9 +13,11 @@ from minidl.ops.images import (
     shift,
 )
 from minidl.ops.sums import feature_sums
+from minidl.ops.tables import add_to_rows, take_rows
 from minidl.ops.threads import in_parallel, single_threaded_blas
 
 __all__ = [
+    "add_to_rows",
     "avg_pool",
     "avg_pool_grad",
     "backend",
@@ -31,4 +33,5 @@ __all__ = [
     "recorder",
     "shift",
     "single_threaded_blas",
+    "take_rows",
 ]

@@ -93,12 +93,13 @@ def _taps(shape: Shape, size: Pair, stride: Pair) -> Iterator[tuple[slice, slice
 
 
 def _pool(combine: np.ufunc, x: np.ndarray, size: Pair, stride: Pair) -> np.ndarray:
-    pixels = _by_pixel(x)
-    first, *others = (pixels[tap] for tap in _taps(x.shape, size, stride))
-    y = combine(first, others.pop()) if others else first.copy()
-    for other in others:
-        combine(y, other, out=y)
-    return _by_image(y)
+    """Down each column and then along each row, which takes fewer passes than window by window."""
+    for line, step in (((size[0], 1), (stride[0], 1)), ((1, size[1]), (1, stride[1]))):
+        first, *others = (x[:, rows, columns] for rows, columns in _taps(x.shape, line, step))
+        x = combine(first, others.pop()) if others else first.copy("K")
+        for other in others:
+            combine(x, other, out=x)
+    return x
 
 
 @primitive
@@ -132,10 +133,12 @@ def avg_pool(x: np.ndarray, size: Pair, stride: Pair) -> np.ndarray:
 def avg_pool_grad(grad: np.ndarray, shape: Shape, size: Pair, stride: Pair) -> np.ndarray:
     """Each window's gradient is shared equally among its places."""
     share = _by_pixel(grad) / (size[0] * size[1])
-    result = np.zeros((*shape[1:], shape[0]), grad.dtype)
-    for tap in _taps(shape, size, stride):
-        result[tap] += share
-    return _by_image(result)
+    for width, line, step in ((grad.shape[2], (size[0], 1), (stride[0], 1)), (shape[2], (1, size[1]), (1, stride[1]))):
+        result = np.zeros((shape[1], width, shape[3], shape[0]), grad.dtype)
+        for tap in _taps((0, shape[1], width), line, step):
+            result[tap] += share
+        share = result
+    return _by_image(share)
 
 
 @primitive

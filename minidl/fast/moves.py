@@ -29,6 +29,18 @@ def copy(
         _copy_run(v.at(out, out_starts[run]), v.at(x, x_starts[run] * x_unit), length)
 
 
+def look_up(
+    out: Floats, x: Floats, indices: Floats, count: Int, rows: Int, length: Int, adds: Int, part: Int, parts: Int
+) -> None:
+    """`out = x[indices]` or, if it `adds`, `out[indices] += x`, where the table has this many `rows`."""
+    for i in range(*v.share(count, count if adds else 1, part, parts)):  # one thread adds, as indices repeat
+        row = min(max(int(indices[i]), 0), rows - 1) * length
+        target, source = (v.at(out, row), v.at(x, i * length)) if adds else (v.at(out, i * length), v.at(x, row))
+        for j in range(0, length, LANES):
+            before = v.load_some(target, j, length - j if adds else 0)
+            v.store_some(target, j, length - j, v.add(before, v.load_some(source, j, length - j)))
+
+
 def shift(
     out: Floats, x: Floats, offsets: Floats, images: Int, height: Int, width: Int, channels: Int, part: Int, parts: Int
 ) -> None:

@@ -1,0 +1,182 @@
+"""Each compiled kernel against its NumPy form, on awkward shapes and with scratch memory full of garbage."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from minidl import ops
+
+pytest.importorskip("minidl.fast", exc_type=ImportError)
+
+from minidl.fast import memory, primitives
+from minidl.fast.symbols import Symbol
+from minidl.fast.tape import Tape
+
+sizes = st.sampled_from([1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 33, 48, 65, 130, 517])
+small = st.integers(1, 4)
+pairs = st.tuples(small, small)
+densities = st.sampled_from([0.0, 0.03, 0.3, 1.0])
+seeds = st.integers(0, 2**32 - 1)
+GUARD = 64
+
+
+def random(seed, *shape, density=1.0):
+    rng = np.random.default_rng([seed, *shape])
+    return (rng.standard_normal(shape) * (rng.random(shape) < density)).astype(np.float32)
+
+
+def fenced(values):
+    """A copy between two runs of NaN, which show any read beyond it, and the whole for checking writes."""
+    whole = np.full(values.size + 2 * GUARD, np.nan, np.float32)
+    whole[GUARD:-GUARD] = values.ravel()
+    return whole[GUARD:-GUARD].reshape(values.shape), whole
+
+
+def replayed(function, *arguments):
+    tape = Tape()
+    returned = function(*[tape.argument(a.shape) if isinstance(a, np.ndarray) else a for a in arguments])
+    shapes = [tape.result(each) for each in (returned if isinstance(returned, tuple) else [returned])]
+    tape.finish()
+    inputs = [fenced(a)[0] for a in arguments if isinstance(a, np.ndarray)]
+    outputs = [fenced(np.full(shape, np.nan)) for shape in shapes]
+    for workspace in (memory.arenas, memory.scratches):
+        workspace.take(4 << 20)[0][:] = 0xFF  # NaN as floats, -1 as offsets
+    tape.run(inputs + [output for output, _ in outputs])
+    for _, whole in outputs:
+        assert np.isnan(whole[:GUARD]).all() and np.isnan(whole[-GUARD:]).all()
+    return [output for output, _ in outputs]
+
+
+def assert_agrees(function, *arguments, tolerance=1e-5):
+    """`function` gives the same on the tape in float32 as in NumPy in float64."""
+    expected = function(*[a.astype(np.float64) if isinstance(a, np.ndarray) else a for a in arguments])
+    expected = expected if isinstance(expected, tuple) else [expected]
+    for got, wanted in zip(replayed(function, *arguments), expected, strict=True):
+        scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
+        np.testing.assert_allclose(got, np.reshape(wanted, got.shape), rtol=0, atol=tolerance * scale)
+
+
+@settings(max_examples=150)
+@given(sizes, sizes, sizes, densities, st.booleans(), st.booleans(), seeds)
+def test_matrix_product(rows, depth, width, density, a_transposed, b_transposed, seed):
+    a = random(seed, *((depth, rows) if a_transposed else (rows, depth)), density=density)
+    b = random(seed + 1, *((width, depth) if b_transposed else (depth, width)))
+
+    def products(a, b, bias, earlier):
+        a, b = a.T if a_transposed else a, b.T if b_transposed else b
+        return a @ b, a @ b + bias, earlier + a @ b
+
+    assert_agrees(products, a, b, random(seed, width), random(seed, rows, width))
+
+
+@given(st.sampled_from([0.02, 0.2, 1.0]), seeds)
+@settings(max_examples=10)
+def test_skipping_zeros_changes_no_bit(density, seed):
+    a, b = random(seed, 64, 700, density=density), random(seed, 700, 130)
+    (together,) = replayed(np.matmul, a, b)
+    (among_dense_rows,) = replayed(np.matmul, np.vstack([a[:1], random(seed, 63, 700)]), b)
+    np.testing.assert_array_equal(together[0], among_dense_rows[0])
+
+
+@settings(max_examples=120)
+@given(st.integers(1, 9), pairs, pairs, st.tuples(st.integers(0, 9), st.integers(0, 9)), st.data(), densities, seeds)
+def test_convolution(n, size, stride, extra, data, density, seed):
+    channels, filters = (data.draw(st.sampled_from([1, 2, 3, 6, 16, 17, 40])) for _ in range(2))
+    x = random(seed, n, size[0] + extra[0], size[1] + extra[1], channels)
+    grad = random(seed, n, extra[0] // stride[0] + 1, extra[1] // stride[1] + 1, filters, density=density)
+
+    def both_passes(x, kernel, bias, grad):
+        y, saved = ops.conv2d(x, kernel, bias, stride)
+        weight_grads = ops.conv2d_weight_grads(grad, saved, kernel.shape, stride)
+        return y, *weight_grads, ops.conv2d_input_grad(grad, kernel, x.shape, stride)
+
+    assert_agrees(both_passes, x, random(seed, *size, channels, filters), random(seed, filters), grad)
+
+
+@given(small, pairs, pairs, st.tuples(st.integers(0, 7), st.integers(0, 7)), st.sampled_from([1, 3, 16, 37]), seeds)
+def test_pooling_with_ties(n, size, stride, extra, channels, seed):
+    x = random(seed, n, size[0] + extra[0], size[1] + extra[1], channels).round()
+    grad = random(seed, n, extra[0] // stride[0] + 1, extra[1] // stride[1] + 1, channels)
+
+    def both_passes(x, grad):
+        y = ops.max_pool(x, size, stride)
+        means = ops.avg_pool(x, size, stride), ops.avg_pool_grad(grad, x.shape, size, stride)
+        return y, ops.max_pool_grad(grad, x, y, size, stride), *means
+
+    assert_agrees(both_passes, x, grad)
+
+
+@given(
+    small, pairs, st.sampled_from([1, 3, 19]), st.tuples(*[st.tuples(st.integers(0, 2), st.integers(0, 2))] * 2), seeds
+)
+def test_padding_cropping_and_shifting(n, image, channels, margins, seed):
+    def moves(x, offsets):
+        padded = ops.pad(x, margins, -np.inf)
+        return padded, padded[:, margins[0][0] :, : image[1]] * 1, ops.shift(x, offsets)
+
+    assert_agrees(moves, random(seed, n, *image, channels), (2 * random(seed, n, 2)).round())
+
+
+@given(sizes, sizes, small, seeds)
+def test_table_rows(count, width, n, seed):
+    indices = np.random.default_rng(seed).integers(count, size=(n, 5)).astype(np.float32)
+
+    def both_ways(table, indices, rows):
+        return ops.take_rows(table, indices), ops.add_to_rows(table * 1, indices, rows)
+
+    assert_agrees(both_ways, random(seed, count, width), indices, random(seed, n, 5, width))
+
+
+@given(sizes, sizes, seeds)
+def test_gathering_rows(count, width, seed):
+    source, rows = random(seed, count, width), np.random.default_rng(seed).integers(count, size=9, dtype=np.int32)
+    (got,) = replayed(lambda x, rows: primitives.gather(x, rows, (9, width)), source, rows.view(np.float32))
+    np.testing.assert_array_equal(got, source[rows])
+
+
+@given(sizes, sizes, seeds)
+def test_formulas_with_broadcasting_and_sums(rows, width, seed):
+    def formulas(x, row, column):
+        mixed = np.maximum(x * row - column, -0.5) / np.sqrt(1 + np.abs(np.minimum(x, row)))
+        tests = (x > row) * 1.0 + (x >= column) + (np.floor(x) == 0) + np.sign(-x)
+        return mixed, tests, x.max(axis=-1), x.sum(axis=-1), x.mean(axis=-1), ops.feature_sums(x), x.sum(), x.T * 1
+
+    assert_agrees(formulas, random(seed, rows, width), random(seed, width), random(seed, rows, 1), tolerance=5e-5)
+
+
+def test_broadcasting_along_a_middle_axis_and_a_very_long_formula():
+    def formula(x, y):
+        terms = [x * y + number for number in range(100)]
+        return sum(terms[1:], terms[0])
+
+    assert_agrees(formula, random(0, 3, 50, 5), random(0, 3, 1, 5))
+
+
+@pytest.mark.parametrize(
+    ("function", "x"),
+    [
+        (np.exp, np.linspace(-87, 88, 20_001)),
+        (np.tanh, np.concatenate([sign * np.geomspace(1e-30, 1e30, 10_001) for sign in (-1, 1)])),
+        (np.log, np.concatenate([np.geomspace(1e-37, 1e38, 10_001), np.linspace(0.5, 2, 10_001)])),
+        (np.log1p, np.geomspace(1e-30, 1, 10_001)),
+    ],
+)
+def test_functions_are_right_to_a_few_ulps(function, x):
+    x = x.astype(np.float32)
+    np.testing.assert_allclose(replayed(function, x)[0], function(x.astype(np.float64)), rtol=6e-7)
+
+
+def test_extremes_saturate_and_nan_is_passed_on():
+    x = np.array([-np.inf, -1000, 1000, np.inf, np.nan], np.float32)
+    exp, tanh, relu = replayed(lambda x: (np.exp(x), np.tanh(x), np.maximum(x, 0)), x)
+    np.testing.assert_array_equal(exp, [0, 0, np.inf, np.inf, np.nan])
+    np.testing.assert_array_equal(tanh, [-1, -1, 1, 1, np.nan])
+    np.testing.assert_array_equal(relu, [0, 0, 1000, np.inf, np.nan])
+
+
+@pytest.mark.parametrize("mistake", [Symbol.__matmul__, Symbol.__add__, lambda a, b: primitives.shift(a, b)])
+def test_shapes_that_do_not_fit_never_reach_a_kernel(mistake):
+    tape = Tape()
+    with pytest.raises(ValueError):
+        mistake(tape.argument((2, 3)), tape.argument((4, 5)))
