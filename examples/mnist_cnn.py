@@ -1,8 +1,8 @@
 """A convolutional network on MNIST or Fashion-MNIST.
 
 quick    one epoch on MNIST (the default)
-long     a deeper network, with shifted images and dropout, for 15 epochs on MNIST
-fashion  the deeper network on Fashion-MNIST
+long     a wider network, with shifted images and dropout, for 12 epochs on MNIST
+fashion  two blocks with dropout, for 8 epochs on Fashion-MNIST
 
 It is several times faster with the compiled kernels: pip install ".[fast]"
 """
@@ -26,8 +26,8 @@ class Recipe(NamedTuple):
 
 RECIPES = {
     "quick": Recipe(filters=(16, 32, 64), shift=0, dropout=0.0, lr=0.01, batch_size=64, epochs=1),
-    "long": Recipe(filters=(32, 64, 128), shift=2, dropout=0.2, lr=0.005, batch_size=128, epochs=15),
-    "fashion": Recipe(filters=(32, 64), shift=0, dropout=0.3, lr=0.005, batch_size=128, epochs=10),
+    "long": Recipe(filters=(32, 64, 128), shift=2, dropout=0.2, lr=0.005, batch_size=128, epochs=12),
+    "fashion": Recipe(filters=(32, 64), shift=0, dropout=0.3, lr=0.005, batch_size=128, epochs=8),
 }
 
 
