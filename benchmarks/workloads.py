@@ -89,7 +89,7 @@ MAIN = {
 LATE_EPOCH = 15  # long enough for the moments of unused weights to decay into subnormal numbers
 
 RECIPES = {
-    "dense": Recipe(replace(MAIN["relu-adam"], rows=60_000, optimizer="AdamW", lr=1e-2), epochs=3, accuracy=0.983),
+    "dense": Recipe(replace(MAIN["relu-adam"], rows=60_000, optimizer="AdamW", lr=5e-3), epochs=4, accuracy=0.983),
     "convolutional": Recipe(
         replace(
             MAIN["lenet"],

@@ -246,6 +246,8 @@ class Adam(Optimizer):
 class AdamW(Adam):
     r"""`Adam` with the decay applied to the weights directly: $w \leftarrow (1 - \text{lr} \cdot \lambda) w$.
 
+    $\lambda$ is `weight_decay`.
+
     Examples:
         >>> from minidl import AdamW
         >>> AdamW(1e-3).weight_decay

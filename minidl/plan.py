@@ -11,7 +11,7 @@ from minidl.layers import Context, Dense, Layer, MaxPool2D, Parameter, ReLU, Res
 from minidl.layers.activations import Softmax
 from minidl.layers.base import substituted
 from minidl.layers.containers import Chain
-from minidl.losses import LogLoss, Loss
+from minidl.losses import BinaryCrossEntropy, CrossEntropy, LogLoss, Loss
 from minidl.settings import Shape
 
 
@@ -46,7 +46,8 @@ def join_head(layers: list[Layer], loss: Loss) -> tuple[list[Layer], Layer | Non
         )
     if not loss.from_logits and last is Dense:
         raise loss.not_probabilities("the model ends in Dense")
-    if not loss.from_logits and last is loss.activation and loss.by_rows:
+    has_known_formula = loss.by_rows and type(loss).rows in (CrossEntropy.rows, BinaryCrossEntropy.rows)
+    if not loss.from_logits and last is loss.activation and has_known_formula:
         return layers[:-1], layers[-1], loss.on_logits()
     return layers, None, loss
 
@@ -72,7 +73,7 @@ class Plan:
     ) -> None:
         layers = list(flattened(model))
         pool_before_relu(layers)
-        self.head, self.loss = None, loss
+        self.head, self.loss, self._given_loss = None, loss, loss
         if loss is not None:
             layers, self.head, self.loss = join_head(layers, loss)
         self.input_shape, self.training, self.with_outputs = input_shape, training, with_outputs
@@ -117,6 +118,17 @@ class Plan:
         if not self.with_outputs:
             return [losses]
         return [losses, outputs if self.head is None else self.head.forward(outputs, ctx)]
+
+    def split(self) -> "tuple[Plan, Plan] | None":
+        """For inference, the layers up to where they start or stop being rowwise, and all the rest."""
+        layers = self.fixed.layers
+        kinds = [all(each.rowwise for each in layer.walk()) for layer in layers]
+        count = next((i for i, kind in enumerate(kinds) if kind != kinds[0]), len(layers))
+        if count == 0 or (count == len(layers) and self.loss is None):
+            return None
+        front, rest = Chain(layers[:count]), Chain([*layers[count:], *filter(None, [self.head])])
+        shape = front.output_shape(self.input_shape)
+        return Plan(front, self.input_shape), Plan(rest, shape, self._given_loss, with_outputs=self.with_outputs)
 
     def with_arrays(self, arrays_for: Callable[[Parameter], tuple[Any, Any]]) -> "Plan":
         """A copy whose parameters use other arrays: `arrays_for(parameter)` is a (value, gradient) pair."""

@@ -97,6 +97,13 @@ class Runner:
     def infer(self, data: Data, rows: np.ndarray | None = None, batch_size: int | None = None) -> list[np.ndarray]:
         """The plan's results for these rows, or for all, in new arrays."""
         count = len(data.x if rows is None else rows)
+        is_one_piece = batch_size is None and not self.plan.rowwise
+        if is_one_piece and count * self.plan.row_values > 8 * CHUNK_VALUES and (halves := self.plan.split()):
+            # A layer that must see all the rows at once need not make its neighbours hold them all too.
+            front, rest = (Runner(plan, ops.compiled(data.dtype)) for plan in halves)
+            (between,) = front.infer(Data(data.dtype, data.x, data.x_range), rows)
+            targets = data.targets if rows is None or data.targets is None else data.targets[rows]
+            return rest.infer(Data(data.dtype, between, data.x_range, targets))
         chunks = self._chunks(count) if batch_size is None else _slices(count, whole("batch_size", batch_size))
         arrays = [data.x] if data.targets is None else [data.x, data.targets]
         if self.compiled and len(chunks) == 1:

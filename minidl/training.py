@@ -45,8 +45,8 @@ class DivergenceError(ValueError, ArithmeticError):
     def at(cls, where: str) -> DivergenceError:
         return cls(
             f"Training diverged at {where}: the loss or the weights were no longer finite. "
-            "The model keeps its "
-            "weights from before that step. Lower the learning rate, scale the inputs, or set clip_norm."
+            "The model keeps its weights from before that step. "
+            "Lower the learning rate, scale the inputs, or set clip_norm."
         )
 
 
@@ -129,7 +129,7 @@ class Fit:
     metrics: scoring.Metrics
     callbacks: Sequence[Callback]
     progress: Progress
-    burst: int = 8
+    burst: int = 1
 
     def train(self, epochs: int) -> History:
         """Run the epochs, and return their history."""

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,7 @@ from minidl import (
     Dropout,
     Embedding,
     Flatten,
+    Layer,
     MaxPool2D,
     RandomShift,
     ReLU,
@@ -163,3 +165,51 @@ def test_kernels_for_narrower_processors_compile_once_outside_the_install_folder
     """
     assert run_python("import conftest\n" + textwrap.dedent(code), tmp_path, **environment).stderr.count("compil") == 1
     assert run_python("import test_backends as t; t.trained('dense')", tmp_path, **environment).stderr == ""
+
+
+class Centre(Layer):
+    """Mixes rows, and widens float32 to float64 in one pass, as a careless layer might."""
+
+    def __init__(self, widens="neither"):
+        self.widens = widens
+
+    def forward(self, x, ctx):
+        return (x - x.mean(axis=0)).astype(np.float64 if self.widens == "forward" else np.float32)
+
+    def backward(self, grad, ctx):
+        return (grad - grad.mean(axis=0)).astype(np.float64 if self.widens == "backward" else np.float32)
+
+
+@pytest.mark.parametrize("widens", ["forward", "backward"])
+def test_a_layer_that_changes_the_dtype_between_convolutions_gets_the_same_gradients(backend, widens):
+    def gradients(widens):
+        layers = [Conv2D(3, 3), Centre(widens), Conv2D(4, 3), Centre(), Flatten(), Dense(10), Softmax()]
+        return Sequential(layers, seed=0).gradients(*digits(8), loss=CrossEntropy())
+
+    for got, wanted in zip(gradients(widens), gradients("neither"), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-5)
+
+
+def test_only_the_layer_that_mixes_rows_holds_them_all(backend):
+    x, y = digits(4000)
+    layers = [Conv2D(16, 3), ReLU(), MaxPool2D(13), Flatten(), Centre(), Dense(10), Softmax()]
+    model = Sequential(layers, seed=0, loss=CrossEntropy())
+    features = model[:4].predict(x)
+    expected = Sequential(layers[5:]).predict(features - features.mean(axis=0))
+    tracemalloc.start()
+    outputs, figures = model.predict(x), model.evaluate(x, y)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_allclose(outputs, expected, atol=1e-5)
+    assert figures["loss"] == pytest.approx(CrossEntropy()(expected, y)[0], rel=1e-5)
+    one_chunk_a_core = (os.cpu_count() or 1) * 20e6
+    assert peak < max(4000 * 26 * 26 * 16 * 4 / 2, one_chunk_a_core)  # half of the convolution's whole output
+
+
+def test_a_loss_that_rewrites_cross_entropy_still_gets_probabilities(backend):
+    class Brier(CrossEntropy):
+        def rows(self, outputs, targets):
+            error = outputs - (targets == np.arange(outputs.shape[1]))
+            return (error**2).sum(axis=1), 2 * error
+
+    assert Sequential([Softmax()]).evaluate([[7, 7]], [0], loss=Brier())["loss"] == 0.5

@@ -88,7 +88,7 @@ def test_convolution(n, size, stride, extra, data, density, seed):
 
     def both_passes(x, kernel, bias, grad):
         y, saved = ops.conv2d(x, kernel, bias, stride)
-        weight_grads = ops.conv2d_weight_grads(grad, saved, kernel.shape, stride)
+        weight_grads = ops.conv2d_weight_grads(saved, grad, kernel.shape, stride)
         return y, *weight_grads, ops.conv2d_input_grad(grad, kernel, x.shape, stride)
 
     assert_agrees(both_passes, x, random(seed, *size, channels, filters), random(seed, filters), grad)

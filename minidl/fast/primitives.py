@@ -38,7 +38,7 @@ def conv2d(x: Symbol, kernel: Symbol, bias: Symbol, stride: Pair) -> tuple[Symbo
     return y, x
 
 
-def conv2d_weight_grads(grad: Symbol, x: Symbol, kernel_shape: Shape, stride: Pair) -> tuple[Symbol, Symbol]:
+def conv2d_weight_grads(x: Symbol, grad: Symbol, kernel_shape: Shape, stride: Pair) -> tuple[Symbol, Symbol]:
     height, width, channels, filters = kernel_shape
     grid, steps = _windows(x, kernel_shape, stride)
     grad, starts = _expect(grad, (*grid, filters)), offsets(grid, steps)

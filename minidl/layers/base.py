@@ -73,6 +73,11 @@ class Parameter:
 class Context:
     """What belongs to one call of a layer. `forward` may store anything on it for `backward` to read.
 
+    Args:
+        training: Whether to run as in training.
+        rng: A generator, or a seed for one.
+        uniform: Takes the place of `uniform`'s own draws. Models pass it when they split a batch.
+
     Attributes:
         training: Whether this is a training step, in which dropout drops and statistics are updated.
         rng: The random generator.

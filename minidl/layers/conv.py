@@ -58,7 +58,7 @@ class Conv2D(Windowed):
 
     def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
         weights = self.weights.value
-        weights_grad, bias_grad = ops.conv2d_weight_grads(grad, ctx.saved, weights.shape, self.stride)
+        weights_grad, bias_grad = ops.conv2d_weight_grads(ctx.saved, grad, weights.shape, self.stride)
         self.weights.grad += weights_grad
         self.bias.grad += bias_grad
         if not ctx.needs_input_grad:

@@ -12,6 +12,12 @@ from minidl.settings import Shape, real, whole
 class Dense(Layer):
     """$y = xW + b$, from `(n, inputs)` to `(n, units)`, with `weights` of shape `(inputs, units)`.
 
+    Args:
+        units: The number of outputs. The number of inputs is found from the data.
+        weight_init: The [initializer][minidl.initializers] of $W$.
+        bias_init: The initializer of $b$.
+        lr_scale: Multiplies this layer's updates. 0 freezes it.
+
     Examples:
         >>> from minidl import Dense, Sequential
         >>> [w.shape for w in Sequential([Dense(30)], input_shape=(784,)).get_weights()]

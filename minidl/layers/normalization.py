@@ -73,6 +73,12 @@ class BatchNorm(Normalization):
     stored ones towards them at the rate $\max(0.1, 1/t)$, so they are sound from the first step.
     Predictions, and a frozen layer, use the stored ones. The weights are scale, offset, mean and variance.
 
+    Args:
+        eps: $\epsilon$, which keeps a constant feature from dividing by zero.
+        scale_init: The [initializer][minidl.initializers] of $\gamma$.
+        offset_init: The initializer of $\beta$.
+        lr_scale: Multiplies this layer's updates. 0 freezes it, statistics and all.
+
     Examples:
         >>> from minidl import BatchNorm, Sequential
         >>> [w.tolist() for w in Sequential([BatchNorm()], input_shape=(1,)).get_weights()]
@@ -120,7 +126,8 @@ class BatchNorm(Normalization):
 class LayerNorm(Normalization):
     r"""$y = \gamma \, (x - \mu) / \sqrt{\sigma^2 + \epsilon} + \beta$, with statistics along the last axis.
 
-    Keeps the shape, `(n, ..., features)`, and is the same in training and prediction.
+    Keeps the shape, `(n, ..., features)`, and is the same in training and prediction. Its arguments are
+    those of `BatchNorm`.
 
     Examples:
         >>> from minidl import LayerNorm, Sequential

@@ -47,7 +47,10 @@ def compiled(dtype: np.dtype) -> bool:
 
 
 def primitive(numpy_form: Function) -> Function:
-    """Mark a function that has a compiled form of the same name in `minidl.fast.primitives`."""
+    """Mark a function that has a compiled form of the same name in `minidl.fast.primitives`.
+
+    The first argument decides which form runs.
+    """
 
     @functools.wraps(numpy_form)
     def either_form(x: np.ndarray, *args: Any) -> Any:

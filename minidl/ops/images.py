@@ -57,7 +57,7 @@ def conv2d(x: np.ndarray, kernel: np.ndarray, bias: np.ndarray, stride: Pair) ->
 
 @primitive
 def conv2d_weight_grads(
-    grad: np.ndarray, saved: np.ndarray, kernel_shape: Shape, stride: Pair
+    saved: np.ndarray, grad: np.ndarray, kernel_shape: Shape, stride: Pair
 ) -> tuple[np.ndarray, np.ndarray]:
     """The gradients of the kernel and of the bias."""
     height, width, channels, filters = kernel_shape

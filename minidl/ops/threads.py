@@ -1,7 +1,7 @@
 """Running pieces of work on several threads.
 
 minidl uses as many threads as NumPy's BLAS is set to, so `OMP_NUM_THREADS`, joblib and threadpoolctl
-limit both at once. No result depends on the number.
+limit both at once.
 """
 
 import contextlib
