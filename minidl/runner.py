@@ -21,6 +21,7 @@ from minidl.settings import Shape, whole
 # The activations of one chunk: few enough for the cache, and enough to hide Python's cost, if there is any.
 CHUNK_VALUES, REPLAYED_CHUNK_VALUES = 600_000, 240_000
 MOST_LANES = 8
+SMALL_STEP = 10_000_000  # multiplications, roughly
 
 
 class Draws:
@@ -70,9 +71,9 @@ class Runner:
         self._lane_plans = [(self.run, plan.learners)]
         self._replay = ops.recorder().StepReplay(plan, Context) if self.compiled and plan.training else None
         # A chunk reads all the weights, so it must be worth that; and NumPy's images need long runs of rows.
-        weights = sum(parameter.value.size for parameter in plan.state)
+        self._weights = sum(parameter.value.size for parameter in plan.state)
         run = 8 if self.compiled else min(64, 4_000_000 / plan.row_values)
-        self._fewest_rows = max(4 * weights / plan.row_values, run)
+        self._fewest_rows = max(4 * self._weights / plan.row_values, run)
 
     def _runnable(self, plan: Plan) -> Callable[..., list[np.ndarray]]:
         return ops.recorder().Recorded(plan, Context) if self.compiled else plan.run
@@ -129,7 +130,9 @@ class Runner:
         if self._replay and self._replay.suits(lanes := self._lanes(size, is_replayed=True), optimizer):
             return self._replay.train(data, batches, lanes, optimizer, rng)
         results, lanes = Results(batches.size), self._lanes(size)
-        with ops.single_threaded_blas if len(lanes) > 1 else contextlib.nullcontext():
+        # BLAS's threads gain little on a small step, and stall it badly when the machine is busy.
+        is_small = size * (self._weights + 10 * self.plan.row_values) < SMALL_STEP
+        with ops.single_threaded_blas if len(lanes) > 1 or is_small else contextlib.nullcontext():
             for step, shares in enumerate(data.shares(batches)):
                 self.accumulate(data, batches[step], shares, rng, results, step * size, lanes)
                 optimizer.step(self.plan.learners)
