@@ -1,5 +1,7 @@
 """Proving a `backward` against finite differences."""
 
+from __future__ import annotations
+
 import contextlib
 import copy
 from collections.abc import Callable, Iterator
@@ -7,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.random import Generator
 from numpy.typing import ArrayLike
 
 from minidl import validation
@@ -68,7 +69,7 @@ def check_gradients(
         raise ValueError("Write check_gradients(layer, x) or check_gradients(loss, outputs, targets).")
 
 
-def _check_layer(layer: Layer, x: np.ndarray, training: bool, rng: Generator, nudged: bool) -> None:
+def _check_layer(layer: Layer, x: np.ndarray, training: bool, rng: np.random.Generator, nudged: bool) -> None:
     name, seed, parameters = type(layer).__name__, int(rng.integers(2**32)), layer.parameters()
 
     def forward() -> tuple[Layer, Context, np.ndarray]:
@@ -134,7 +135,7 @@ class _Slopes:
 
     name: str
     terms: Callable[[], np.ndarray]
-    rng: Generator
+    rng: np.random.Generator
     #: Whether the gradient at a kink must lie between the two sides. Where many kinks meet it need not.
     judges_kinks: bool
 

@@ -8,45 +8,46 @@ Examples:
     >>> layer = Dense(30, weight_init="he_normal", bias_init=lambda shape, rng: rng.uniform(size=shape))
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 
 import numpy as np
-from numpy.random import Generator
 
 from minidl.settings import Shape
 
-Initializer = str | Callable[[Shape, Generator], np.ndarray]
+Initializer = str | Callable[[Shape, "np.random.Generator"], np.ndarray]
 
 
-def zeros(shape: Shape, rng: Generator) -> np.ndarray:
+def zeros(shape: Shape, rng: np.random.Generator) -> np.ndarray:
     """All 0."""
     return np.zeros(shape)
 
 
-def ones(shape: Shape, rng: Generator) -> np.ndarray:
+def ones(shape: Shape, rng: np.random.Generator) -> np.ndarray:
     """All 1."""
     return np.ones(shape)
 
 
-def normal(shape: Shape, rng: Generator) -> np.ndarray:
+def normal(shape: Shape, rng: np.random.Generator) -> np.ndarray:
     """Normal with mean 0 and variance 1."""
     return rng.standard_normal(shape)
 
 
-def glorot_uniform(shape: Shape, rng: Generator) -> np.ndarray:
+def glorot_uniform(shape: Shape, rng: np.random.Generator) -> np.ndarray:
     r"""Uniform within $\pm\sqrt{6 / (\text{fan in} + \text{fan out})}$. The default for weights."""
     fan_in, fan_out = math.prod(shape[:-1]), math.prod(shape[:-2]) * shape[-1]
     limit = math.sqrt(6 / (fan_in + fan_out))
     return rng.uniform(-limit, limit, shape)
 
 
-def he_normal(shape: Shape, rng: Generator) -> np.ndarray:
+def he_normal(shape: Shape, rng: np.random.Generator) -> np.ndarray:
     r"""Normal with variance $2 / \text{fan in}$, which suits deep ReLU networks."""
     return rng.normal(0, math.sqrt(2 / math.prod(shape[:-1])), shape)
 
 
-def lecun_normal(shape: Shape, rng: Generator) -> np.ndarray:
+def lecun_normal(shape: Shape, rng: np.random.Generator) -> np.ndarray:
     r"""Normal with variance $1 / \text{fan in}$."""
     return rng.normal(0, math.sqrt(1 / math.prod(shape[:-1])), shape)
 
@@ -61,7 +62,7 @@ def checked(init: Initializer) -> Initializer:
     return init
 
 
-def draw(init: Initializer, shape: Shape, rng: Generator) -> np.ndarray:
+def draw(init: Initializer, shape: Shape, rng: np.random.Generator) -> np.ndarray:
     """A new array of this shape from `init`."""
     values = np.asarray((_BY_NAME[init] if isinstance(init, str) else init)(shape, rng))
     if values.shape != shape:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.random import Generator
 
 from minidl import building, validation
 from minidl.losses import Loss
@@ -88,7 +87,7 @@ class Seen:
         both = (*data.x_range, *(self.x_range or ()))
         return dataclasses.replace(self, x_range=(min(both), max(both)))
 
-    def with_split(self, shuffle: bool, rng: Generator) -> Seen:
+    def with_split(self, shuffle: bool, rng: np.random.Generator) -> Seen:
         """With the validation split fixed, if it is not yet."""
         if self.split is not None:
             return self

@@ -7,28 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from minidl.layers import Context, Dense, Layer, MaxPool2D, Parameter, ReLU, Residual
+from minidl.layers import Context, Dense, Layer, Parameter
 from minidl.layers.activations import Softmax
 from minidl.layers.base import substituted
 from minidl.layers.containers import Chain
 from minidl.losses import BinaryCrossEntropy, CrossEntropy, LogLoss, Loss
+from minidl.rewrites import crop_unread_pixels, flattened, pool_before_relu
 from minidl.settings import Shape
-
-
-def flattened(layer: Layer, frozen: bool = False) -> Iterator[Layer]:
-    """The layers that `layer` applies in turn, with plain containers opened up."""
-    if isinstance(layer, Chain) and not isinstance(layer, Residual) and not layer.has_own_passes:
-        for inner in layer.layers:
-            yield from flattened(inner, frozen or layer.lr_scale == 0)
-    else:
-        yield Chain([layer], lr_scale=0) if frozen and layer.state() else layer
-
-
-def pool_before_relu(layers: list[Layer]) -> None:
-    """The two commute, and pooling first leaves ReLU a fraction of the values."""
-    for i in range(len(layers) - 1):
-        if type(layers[i]) is ReLU and type(layers[i + 1]) is MaxPool2D:
-            layers[i], layers[i + 1] = layers[i + 1], layers[i]
 
 
 def join_head(layers: list[Layer], loss: Loss) -> tuple[list[Layer], Layer | None, Loss]:
@@ -73,6 +58,7 @@ class Plan:
     ) -> None:
         layers = list(flattened(model))
         pool_before_relu(layers)
+        crop_unread_pixels(layers, input_shape)
         self.head, self.loss, self._given_loss = None, loss, loss
         if loss is not None:
             layers, self.head, self.loss = join_head(layers, loss)

@@ -1,5 +1,7 @@
 """Running a plan over many rows: in chunks that fit the cache, on several threads, on either back end."""
 
+from __future__ import annotations
+
 import contextlib
 import itertools
 import math
@@ -8,7 +10,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.random import Generator
 
 from minidl import ops
 from minidl.intake import Data, Rows
@@ -27,7 +28,7 @@ SMALL_STEP = 10_000_000  # multiplications, roughly
 class Draws:
     """One batch's random numbers. Each draw is made once for all its rows, whichever chunk asks first."""
 
-    def __init__(self, rng: Generator, rows: int) -> None:
+    def __init__(self, rng: np.random.Generator, rows: int) -> None:
         self.rng, self.rows, self.lock = rng, rows, threading.Lock()
         self.made: list[np.ndarray] = []
 
@@ -81,7 +82,7 @@ class Runner:
     def _chunks(self, count: int, is_replayed: bool = False) -> list[slice]:
         values = REPLAYED_CHUNK_VALUES if is_replayed else CHUNK_VALUES
         ideal = max(values / self.plan.row_values, self._fewest_rows)
-        if count < 1.5 * ideal or not self.plan.rowwise:
+        if count < math.sqrt(2) * ideal or not self.plan.rowwise:
             return [slice(0, count)]
         pieces = 2 ** round(math.log2(count / ideal))  # a power of two shares out evenly
         return _slices(count, -(-count // (8 * pieces)) * 8)
@@ -124,7 +125,9 @@ class Runner:
                 infer_chunk(index)
         return results.arrays
 
-    def train(self, data: Data, batches: np.ndarray, optimizer: Optimizer, rng: Generator) -> list[np.ndarray]:
+    def train(
+        self, data: Data, batches: np.ndarray, optimizer: Optimizer, rng: np.random.Generator
+    ) -> list[np.ndarray]:
         """Take a step for each row of `batches`, and return the plan's results, row by row."""
         size = batches.shape[1]
         if self._replay and self._replay.suits(lanes := self._lanes(size, is_replayed=True), optimizer):
@@ -143,7 +146,7 @@ class Runner:
         data: Data,
         rows: np.ndarray,
         shares: np.ndarray,
-        rng: Generator,
+        rng: np.random.Generator,
         results: Results,
         start: int = 0,
         lanes: list[list[slice]] | None = None,

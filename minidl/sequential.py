@@ -1,5 +1,7 @@
 """`Sequential`: the container, and the methods that users call."""
 
+from __future__ import annotations
+
 import copy
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -266,7 +268,7 @@ class Sequential(Chain):
 
         saving.save(self, path)
 
-    def copy(self) -> "Sequential":
+    def copy(self) -> Sequential:
         """An independent model with the same weights, optimizer state and random state."""
         return copy.deepcopy(self)
 
@@ -315,7 +317,7 @@ class Sequential(Chain):
     @overload
     def __getitem__(self, index: int) -> Layer: ...
     @overload
-    def __getitem__(self, index: slice) -> "Sequential": ...
+    def __getitem__(self, index: slice) -> Sequential: ...
     def __getitem__(self, index: int | slice) -> Layer:
         if not isinstance(index, slice):
             return self.layers[index]

@@ -1,6 +1,6 @@
 """The epoch loop.
 
-Steps are taken in *bursts* of about a tenth of a second. Between bursts the loop shows progress, lets a
+Steps are taken in *bursts* of about a quarter of a second. Between bursts the loop shows progress, lets a
 Ctrl-C through, and checks that all is still finite; a burst that fails is undone whole.
 """
 
@@ -25,7 +25,7 @@ from minidl.progress import Progress
 if TYPE_CHECKING:
     from minidl.sequential import Sequential
 
-BURST_SECONDS = 0.1
+BURST_SECONDS = 0.25
 
 
 class DivergenceError(ValueError, ArithmeticError):
@@ -61,7 +61,8 @@ def take_steps(model: Sequential, data: Data, batches: np.ndarray, with_outputs:
     packs = optimizer.packs
     for pack in packs:
         pack.flat[1] = 0  # gradients that an open loop left behind
-    arrays = [pack.flat for pack in packs] + [p.value for p in runner.plan.state if not p.trainable]
+    arrays = [array for pack in packs for array in (pack.flat[0], pack.flat[2:]) if array.size]
+    arrays += [parameter.value for parameter in runner.plan.state if not parameter.trainable]
     copies, rng_state = [array.copy() for array in arrays], rng.bit_generator.state
     counters = [(each, dict(vars(each))) for each in (optimizer, *(m for pack in packs for m in pack.memories))]
     sound = False
@@ -71,7 +72,7 @@ def take_steps(model: Sequential, data: Data, batches: np.ndarray, with_outputs:
         sound = all(np.isfinite(array).all() for array in (results[0], *arrays))
         return results if sound else None
     finally:
-        for parameter in runner.plan.bystanders:
+        for parameter in runner.plan.bystanders + ([] if sound else runner.plan.learners):
             parameter.grad[...] = 0
         if not sound:
             for array, before in zip(arrays, copies, strict=True):

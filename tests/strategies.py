@@ -51,7 +51,7 @@ BY_NAME = {
 def instances(draw, cls):
     """An instance of a layer or loss class, with random settings."""
     settings = {}
-    for name, argument in inspect.signature(cls).parameters.items():
+    for name, argument in inspect.signature(cls, eval_str=True).parameters.items():
         if name in BY_NAME:
             settings[name] = draw(SIZES if argument.annotation is int and name == "size" else BY_NAME[name])
         else:

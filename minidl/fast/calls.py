@@ -63,7 +63,8 @@ def fold_sums(calls: list[Call], zeros: Buffer) -> list[Call]:
     for call in calls:
         product = kept[-1].arguments if kept and kept[-1].kernel is products.product else {}
         is_open = product and product["start"].buffer is zeros and last_use.get(product["out"].buffer) is call
-        if not (is_open and call.operations and _fold(product, *call.operations[::-1])):
+        is_whole = is_open and call.operations and call.arguments["size"] == product["out"].buffer.size
+        if not (is_whole and _fold(product, *call.operations[::-1])):
             kept.append(call)
     return kept
 

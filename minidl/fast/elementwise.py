@@ -11,7 +11,7 @@ from typing import Any
 from minidl.fast import vectors as v
 from minidl.fast.vectors import LANES, Floats, Int, Vector, Words, compiled
 
-BLOCK = 512
+BLOCK = 1024
 #: An operation is its code, a period, and an (address word, bytes a value, index mask) for out, x and y.
 OPERATION_WORDS = 11
 SLOT_BITS = 16

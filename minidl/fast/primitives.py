@@ -1,5 +1,7 @@
 """The compiled forms of `minidl.ops`: each describes its work to a kernel as tables of offsets."""
 
+import functools
+import operator
 from typing import Any
 
 from minidl.fast import moves, products
@@ -16,7 +18,7 @@ def _windows(x: Symbol, size: Shape, stride: Pair) -> tuple[Shape, Shape]:
     return (len(x), *window_counts(x.shape[1:], size, stride)), (image, row * stride[0], column * stride[1])
 
 
-def _filled(like: Symbol, shape: Shape, value: float) -> Symbol:
+def _filled(like: Symbol, shape: Shape, value: float | Symbol) -> Symbol:
     result = like.tape.new(shape)
     result[...] = value
     return result
@@ -29,31 +31,60 @@ def _expect(symbol: Symbol, shape: Shape) -> Symbol:
     return symbol.plain()
 
 
+def _abreast(filters: int, across: int) -> int:
+    """How many neighbouring windows to treat as one wide one, so that a few filters fill a vector."""
+    return max(count for count in range(1, max(LANES // filters, 1) + 1) if across % count == 0)
+
+
+def _within_wide(kernel_shape: Shape, abreast: int, step: int) -> tuple[Shape, list[Any]]:
+    """The shape of the kernel for such a wide window, and where each narrow window's kernel lies in it."""
+    height, width, channels, filters = kernel_shape
+    every = slice(None)
+    places = [
+        (every, slice(i * step, i * step + width), every, slice(i * filters, (i + 1) * filters)) for i in range(abreast)
+    ]
+    return (height, width + (abreast - 1) * step, channels, abreast * filters), places
+
+
 def conv2d(x: Symbol, kernel: Symbol, bias: Symbol, stride: Pair) -> tuple[Symbol, Symbol]:
     x, filters = x.plain(), kernel.shape[3]
     kernel, bias = _expect(kernel, (*kernel.shape[:2], x.shape[3], filters)), _expect(bias, (filters,))
     grid, steps = _windows(x, kernel.shape, stride)
+    if (abreast := _abreast(filters, grid[2])) > 1:
+        shape, places = _within_wide(kernel.shape, abreast, stride[1])
+        wide, biases = _filled(x, shape, 0), _filled(x, (abreast, filters), bias).reshape(-1)
+        for place in places:
+            kernel.copy_to(wide[place])
+        return conv2d(x, wide, biases, (stride[0], stride[1] * abreast))[0].reshape(*grid, filters), x
     y = x.tape.new((*grid, filters))
     product(y, x, offsets(grid, steps), offsets(kernel.shape[:3], x.strides[1:]), kernel, filters, start=bias)
     return y, x
 
 
 def conv2d_weight_grads(x: Symbol, grad: Symbol, kernel_shape: Shape, stride: Pair) -> tuple[Symbol, Symbol]:
+    grad = _expect(grad, (*_windows(x, kernel_shape, stride)[0], kernel_shape[3]))
+    return _kernel_grad(x.plain(), grad, kernel_shape, stride), grad.sum(axis=(0, 1, 2))
+
+
+def _kernel_grad(x: Symbol, grad: Symbol, kernel_shape: Shape, stride: Pair) -> Symbol:
     height, width, channels, filters = kernel_shape
     grid, steps = _windows(x, kernel_shape, stride)
-    grad, starts = _expect(grad, (*grid, filters)), offsets(grid, steps)
-    bias_grad = grad.sum(axis=(0, 1, 2))
-    if width * channels < 2 * LANES:
-        result = x.tape.new(kernel_shape)
-        product(result, x, offsets(kernel_shape[:3], x.strides[1:]), starts, grad, filters)
-        return result, bias_grad
-    # When a window's rows fill the vectors, put the gradient on the left, where its many zeros are skipped.
-    result = x.tape.new((filters, height * width * channels))
-    product(
-        result, grad, offsets((filters,), (1,)), offsets((len(starts),), (filters,)), x, width * channels,
-        layout=products.ALONG_M, b_rows=starts, segments=height, b_segment=x.strides[1], row_unit=products.TALL,
-    )  # fmt: skip
-    return result.T.reshape(kernel_shape), bias_grad
+    starts = offsets(grid, steps)
+    if width * channels >= 2 * LANES:
+        # A window's rows fill the vectors, so the gradient goes on the left, where its many zeros are skipped.
+        result, by_filter = x.tape.new((filters, height * width * channels)), grad.reshape(-1, filters).T.plain()
+        product(
+            result, by_filter, offsets((filters,), (len(starts),)), offsets((len(starts),), (1,)), x, width * channels,
+            layout=products.ALONG_K, b_rows=starts, segments=height, b_segment=x.strides[1], row_unit=products.TALL,
+        )  # fmt: skip
+        return result.T.reshape(kernel_shape)
+    if (abreast := _abreast(filters, grid[2])) > 1:
+        shape, places = _within_wide(kernel_shape, abreast, stride[1])
+        wide = _kernel_grad(x, grad, shape, (stride[0], stride[1] * abreast))
+        return functools.reduce(operator.add, (wide[place] for place in places))
+    result = x.tape.new(kernel_shape)
+    product(result, x, offsets(kernel_shape[:3], x.strides[1:]), starts, grad, filters)
+    return result
 
 
 def conv2d_input_grad(grad: Symbol, kernel: Symbol, shape: Shape, stride: Pair) -> Symbol:

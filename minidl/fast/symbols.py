@@ -150,7 +150,7 @@ def matmul(a: Symbol, b: Symbol) -> Symbol:
     (rows, depth), width = a.shape, b.shape[1]
     if depth != len(b):
         raise ValueError(f"Cannot multiply matrices of shapes {a.shape} and {b.shape}.")
-    if not b.is_plain and 2 * rows * (depth + width) < b.size:
+    if not b.is_plain and rows * (depth + width) < b.size:
         return matmul(b.T, a.T.plain()).T.plain()  # two small transpositions instead of a large one
     b, out = b.plain(), a.tape.new((rows, width))
     layout = products.ALONG_K if a.strides[1] == 1 else products.ALONG_M if a.strides[0] == 1 else products.SCATTERED

@@ -17,7 +17,7 @@ from minidl.fast.vectors import LANES
 from minidl.ops.threads import thread_count, with_helpers
 from minidl.settings import Shape
 
-SCRATCH_BYTES = 1 << 18  # for lists of k, and the blocks of formulas
+SCRATCH_BYTES = 1 << 19  # for lists of k, and the blocks of formulas
 # In cycles: the least that is worth sharing among threads in one call, and worth waking them for in one run.
 SHARED_CALL, SHARED_RUN = 3_000, 1_000_000
 

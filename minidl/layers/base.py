@@ -1,5 +1,7 @@
 """The layer protocol: `Layer`, the `Parameter` that it learns, and the `Context` of one call."""
 
+from __future__ import annotations
+
 import copy
 import math
 from collections.abc import Callable, Hashable, Iterator
@@ -7,7 +9,6 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
-from numpy.random import Generator
 from numpy.typing import ArrayLike, DTypeLike
 
 from minidl import initializers
@@ -42,8 +43,8 @@ class Parameter:
 
     @classmethod
     def drawn(
-        cls, init: initializers.Initializer, shape: Shape, rng: Generator, *, trainable: bool = True
-    ) -> "Parameter":
+        cls, init: initializers.Initializer, shape: Shape, rng: np.random.Generator, *, trainable: bool = True
+    ) -> Parameter:
         """A parameter of this shape, filled by an [initializer][minidl.initializers]."""
         if guard := size_guard.get():
             guard("parameter", math.prod(shape))
@@ -56,7 +57,7 @@ class Parameter:
         if self.value.shape != self.grad.shape:
             raise ValueError(f"A parameter of shape {self.grad.shape} was given a value of shape {self.value.shape}.")
 
-    def stand_in(self, value: Any, grad: Any) -> "Parameter":
+    def stand_in(self, value: Any, grad: Any) -> Parameter:
         """A parameter like this one that uses other arrays."""
         other = object.__new__(type(self))
         vars(other).update(vars(self), value=value, grad=grad)
@@ -102,7 +103,7 @@ class Context:
     def __init__(
         self,
         training: bool = False,
-        rng: "Generator | int | None" = None,
+        rng: np.random.Generator | int | None = None,
         uniform: Callable[[Shape], np.ndarray] | None = None,
     ) -> None:
         self.training = training
@@ -110,7 +111,7 @@ class Context:
         self._children: dict[Hashable, Context] = {}
 
     @property
-    def rng(self) -> "Generator":
+    def rng(self) -> np.random.Generator:
         self._rng[0] = generator = np.random.default_rng(self._rng[0])
         return generator
 
@@ -122,13 +123,12 @@ class Context:
         """
         return self._uniform(shape) if self._uniform else self.rng.random(shape, np.float32)
 
-    def child(self, position: Hashable, layer: "Layer") -> "Context":
+    def child(self, position: Hashable, layer: Layer) -> Context:
         """The context for the `layer` at one position in a container, the same in both passes."""
         child = self._children.get(position)
         if child is None:
             child = self._children[position] = Context(self.training, None, self._uniform)
-            child._rng, child.is_nested = self._rng, True
-        child.frozen = self.frozen or layer.lr_scale == 0
+            child._rng, child.is_nested, child.frozen = self._rng, True, self.frozen or layer.lr_scale == 0
         return child
 
     if TYPE_CHECKING:
@@ -174,7 +174,7 @@ class Layer(Configurable):
         if not cls.built_in and vars(cls).keys() & {"forward", "backward"} and "rowwise" not in vars(cls):
             cls.rowwise = False  # the parent's promise says nothing about this code
 
-    def build(self, input_shape: Shape, rng: Generator) -> None:
+    def build(self, input_shape: Shape, rng: np.random.Generator) -> None:
         """Make the `Parameter` attributes. Called once, with the shape of one row of the input."""
 
     def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
@@ -197,7 +197,7 @@ class Layer(Configurable):
     def weights_were_set(self) -> None:
         """Called after `set_weights`, for layers that must know that their statistics are now real."""
 
-    def prepare(self, input_shape: Shape, rng: Generator, dtype: DTypeLike | None = None) -> Shape:
+    def prepare(self, input_shape: Shape, rng: np.random.Generator, dtype: DTypeLike | None = None) -> Shape:
         """Build the layer unless it is built, and return its output shape. Containers call this."""
         if not self.built:
             self.build(input_shape, rng)
@@ -218,20 +218,20 @@ class Layer(Configurable):
             for part in own:
                 part.value, part.grad = (part.value.astype(dtype, copy=False), part.grad.astype(dtype, copy=False))
 
-    def parts(self) -> Iterator[tuple[str, "Parameter | Layer"]]:
+    def parts(self) -> Iterator[tuple[str, Parameter | Layer]]:
         """The parameters and layers among this layer's attributes, also inside lists and dicts, by name."""
         for name, value in vars(self).items():
             if name not in ("_arguments", "history") and not isinstance(value, (int, float, str)):
                 yield from _find_parts(name, value)
 
-    def walk(self) -> Iterator["Layer"]:
+    def walk(self) -> Iterator[Layer]:
         """This layer, then every layer inside it."""
         yield self
         for _, part in self.parts():
             if isinstance(part, Layer):
                 yield from part.walk()
 
-    def named_parts(self, prefix: str = "") -> Iterator[tuple[str, "Parameter | Layer"]]:
+    def named_parts(self, prefix: str = "") -> Iterator[tuple[str, Parameter | Layer]]:
         """Every parameter and layer inside, at any depth, under paths such as `layers.0.weights`."""
         for name, part in self.parts():
             yield prefix + name, part

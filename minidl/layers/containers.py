@@ -1,9 +1,10 @@
 """Layers made of other layers."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 
 import numpy as np
-from numpy.random import Generator
 from numpy.typing import DTypeLike
 
 from minidl.layers.base import Context, Layer
@@ -54,7 +55,7 @@ class Chain(Layer):
             if type(layer) not in (Flatten, Reshape):  # those two leave the values for the next to judge
                 return layer.check_input(x)
 
-    def prepare(self, input_shape: Shape, rng: Generator, dtype: DTypeLike | None = None) -> Shape:
+    def prepare(self, input_shape: Shape, rng: np.random.Generator, dtype: DTypeLike | None = None) -> Shape:
         if not self.built:
             self.build(input_shape, rng)
         shape = input_shape

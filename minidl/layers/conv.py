@@ -1,7 +1,8 @@
 """Two-dimensional convolution."""
 
+from __future__ import annotations
+
 import numpy as np
-from numpy.random import Generator
 
 from minidl import ops
 from minidl.initializers import Initializer, checked
@@ -45,7 +46,7 @@ class Conv2D(Windowed):
         self.weight_init, self.bias_init = checked(weight_init), checked(bias_init)
         self.lr_scale = real("lr_scale", lr_scale)
 
-    def build(self, input_shape: Shape, rng: Generator) -> None:
+    def build(self, input_shape: Shape, rng: np.random.Generator) -> None:
         channels = super().output_shape(input_shape)[2]
         self.weights = Parameter.drawn(self.weight_init, (*self.size, channels, self.filters), rng)
         self.bias = Parameter.drawn(self.bias_init, (self.filters,), rng)

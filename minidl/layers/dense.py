@@ -1,7 +1,8 @@
 """The fully connected layer."""
 
+from __future__ import annotations
+
 import numpy as np
-from numpy.random import Generator
 
 from minidl import ops
 from minidl.initializers import Initializer, checked
@@ -44,7 +45,7 @@ class Dense(Layer):
             size = args[1] if isinstance(args[1], int) else args[0]
             raise ValueError(f"Dense takes only its number of outputs and finds the inputs: write Dense({size}).")
 
-    def build(self, input_shape: Shape, rng: Generator) -> None:
+    def build(self, input_shape: Shape, rng: np.random.Generator) -> None:
         self.weights = Parameter.drawn(self.weight_init, (_width(input_shape), self.units), rng)
         self.bias = Parameter.drawn(self.bias_init, (self.units,), rng)
 

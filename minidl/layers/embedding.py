@@ -1,7 +1,8 @@
 """A table of learned vectors."""
 
+from __future__ import annotations
+
 import numpy as np
-from numpy.random import Generator
 
 from minidl import ops
 from minidl.initializers import Initializer, checked
@@ -29,7 +30,7 @@ class Embedding(Layer):
             raise ValueError(f"count must be at most {2**24:,}, but it is {count:,}.")
         self.weight_init, self.lr_scale = checked(weight_init), real("lr_scale", lr_scale)
 
-    def build(self, input_shape: Shape, rng: Generator) -> None:
+    def build(self, input_shape: Shape, rng: np.random.Generator) -> None:
         self.weights = Parameter.drawn(self.weight_init, (self.count, self.size), rng)
 
     def check_input(self, x: np.ndarray) -> None:

@@ -1,10 +1,11 @@
 """Layers that bring features to mean 0 and variance 1. The features, or channels, are the last axis."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from typing import Self
 
 import numpy as np
-from numpy.random import Generator
 from numpy.typing import ArrayLike
 
 from minidl import ops, validation
@@ -44,7 +45,7 @@ class Normalization(Layer):
         self.eps, self.lr_scale = real("eps", eps, positive=True), real("lr_scale", lr_scale)
         self.scale_init, self.offset_init = checked(scale_init), checked(offset_init)
 
-    def build(self, input_shape: Shape, rng: Generator) -> None:
+    def build(self, input_shape: Shape, rng: np.random.Generator) -> None:
         self.scale = Parameter.drawn(self.scale_init, _features(self, input_shape), rng)
         self.offset = Parameter.drawn(self.offset_init, _features(self, input_shape), rng)
 
@@ -87,7 +88,7 @@ class BatchNorm(Normalization):
 
     uses_batch_statistics = True
 
-    def build(self, input_shape: Shape, rng: Generator) -> None:
+    def build(self, input_shape: Shape, rng: np.random.Generator) -> None:
         super().build(input_shape, rng)
         self.mean = Parameter.drawn("zeros", input_shape[-1:], rng, trainable=False)
         self.variance = Parameter.drawn("ones", input_shape[-1:], rng, trainable=False)
@@ -161,7 +162,7 @@ class Standardize(Layer):
 
     rowwise = True
 
-    def build(self, input_shape: Shape, rng: Generator) -> None:
+    def build(self, input_shape: Shape, rng: np.random.Generator) -> None:
         self.mean = Parameter.drawn("zeros", _features(self, input_shape), rng, trainable=False)
         self.spread = Parameter.drawn("ones", _features(self, input_shape), rng, trainable=False)
         self.rows_seen = Counter()

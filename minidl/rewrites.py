@@ -1,0 +1,67 @@
+"""Rearrangements of a list of layers that give the same function for less work."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from minidl import ops
+from minidl.layers import GELU, Context, Layer, LeakyReLU, MaxPool2D, ReLU, Residual, Sigmoid, Tanh
+from minidl.layers.containers import Chain
+from minidl.layers.windows import Windowed
+from minidl.settings import Pair, Shape, pair
+
+ELEMENTWISE = (GELU, LeakyReLU, ReLU, Sigmoid, Tanh)
+
+
+def flattened(layer: Layer, frozen: bool = False) -> Iterator[Layer]:
+    """The layers that `layer` applies in turn, with plain containers opened up."""
+    if isinstance(layer, Chain) and not isinstance(layer, Residual) and not layer.has_own_passes:
+        for inner in layer.layers:
+            yield from flattened(inner, frozen or layer.lr_scale == 0)
+    else:
+        yield Chain([layer], lr_scale=0) if frozen and layer.state() else layer
+
+
+def pool_before_relu(layers: list[Layer]) -> None:
+    """The two commute, and pooling first leaves ReLU a fraction of the values."""
+    for i in range(len(layers) - 1):
+        if type(layers[i]) is ReLU and type(layers[i + 1]) is MaxPool2D:
+            layers[i], layers[i + 1] = layers[i + 1], layers[i]
+
+
+class _Crop(Layer):
+    """Keeps the top left of each image."""
+
+    rowwise = built = True
+
+    def __init__(self, size: Pair) -> None:
+        self.size = pair("size", size)
+
+    def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
+        ctx.margins = (0, x.shape[1] - self.size[0]), (0, x.shape[2] - self.size[1])
+        return x[:, : self.size[0], : self.size[1]]
+
+    def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
+        return ops.pad(grad, ctx.margins, 0.0)
+
+    def output_shape(self, input_shape: Shape) -> Shape:
+        return (*self.size, input_shape[2])
+
+
+def crop_unread_pixels(layers: list[Layer], input_shape: Shape) -> None:
+    """Where windows do not divide an image evenly, a margin is never read. Do not compute it."""
+    windows: list[Windowed] = []
+    shape = input_shape
+    for layer in layers:
+        if isinstance(layer, Windowed) and layer.built_in and layer.padding == "valid":
+            windows.append(layer)
+            shape = layer.output_shape(shape)
+        elif type(layer) not in ELEMENTWISE:
+            break
+    if len(windows) > 1:
+        height, width = shape[:2]
+        for layer in reversed(windows):
+            height = (height - 1) * layer.stride[0] + layer.size[0]
+            width = (width - 1) * layer.stride[1] + layer.size[1]
+        if (height, width) != input_shape[:2]:
+            layers.insert(0, _Crop((height, width)))
