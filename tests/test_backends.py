@@ -87,11 +87,11 @@ def test_the_back_ends_train_alike(network, count, batch_size, monkeypatch):
 
 @pytest.mark.parametrize("network", NETWORKS)
 def test_the_kernels_give_the_same_bits_on_any_number_of_threads(network, monkeypatch):
-    tape = pytest.importorskip("minidl.fast.tape", exc_type=ImportError)
+    sharing = pytest.importorskip("minidl.fast.sharing", exc_type=ImportError)
     monkeypatch.setenv("MINIDL_BACKEND", "numba")
     weights = []
     for threads in (1, 2, 5):
-        monkeypatch.setattr(tape, "thread_count", lambda threads=threads: threads)
+        monkeypatch.setattr(sharing, "thread_count", lambda threads=threads: threads)
         weights.append(np.concatenate(trained(network).get_weights(), axis=None))
     np.testing.assert_array_equal(weights[1:], [weights[0]] * 2)
 

@@ -174,7 +174,7 @@ def product(
         "out_segment": width,
         "b_segment": width,
         "depth_block": -(-depth // (blocks * LANES)) * LANES,
-        "row_unit": products.TALL if rows >= width or width < 2 * LANES else 0,
+        "row_unit": products.TALL if rows >= min(width, 64) or width < 2 * LANES else 0,
         "tallest": products.TALL,
         "every_k": offsets((depth + 1,), (1,)),
         "scratch": Place(Buffer(slot=SCRATCH)),

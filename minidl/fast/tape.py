@@ -1,5 +1,6 @@
 """Recording kernel calls, and encoding them for `machine.replay`."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -12,14 +13,13 @@ from minidl.fast.calls import FIXED, SCALAR, STREAM, Call, Operand, Operation
 from minidl.fast.elementwise import OPERATIONS, SLOT_BITS
 from minidl.fast.machine import ABSOLUTE, ARENA, BASES, FIRST_ARRAY, SCRATCH
 from minidl.fast.memory import Buffer, Place, arenas, lay_out, scratches
+from minidl.fast.sharing import SHARED_CALL, Sharing
 from minidl.fast.symbols import PerStep, Symbol
 from minidl.fast.vectors import LANES
-from minidl.ops.threads import thread_count, with_helpers
+from minidl.ops.threads import with_helpers
 from minidl.settings import Shape
 
 SCRATCH_BYTES = 1 << 19  # for lists of k, and the blocks of formulas
-# In cycles: the least that is worth sharing among threads in one call, and worth waking them for in one run.
-SHARED_CALL, SHARED_RUN = 3_000, 1_000_000
 
 
 class Tape:
@@ -120,17 +120,16 @@ class Tape:
         # What a lane works on belongs to the thread that runs it.
         self._bases_at = lay_out([call.buffers() for call in final if call.lane is not None], SCRATCH, SCRATCH_BYTES)
         self._arena_bytes = lay_out([call.buffers() for call in final], ARENA)
-        self.code, self._shared_cycles, row = np.zeros((len(final), machine.CALL_WORDS), np.int64), 0, 0
+        self.code, shared_cycles, row = np.zeros((len(final), machine.CALL_WORDS), np.int64), 0, 0
         for _, group in itertools.groupby(final, _stage_of):
             stage = list(group)
             parts = 0 if _is_shared(stage[0]) else 1 + max(call.lane or 0 for call in stage)
-            self._shared_cycles += sum(call.cycles for call in stage) * (parts != 1)
+            shared_cycles += sum(call.cycles for call in stage) * (parts != 1)
             end = row + len(stage)
             for call in stage:
                 words = [machine.KERNELS.index(call.kernel), end, parts, call.lane or 0, *self._words(call)]
                 self.code[row, : len(words)], row = words, row + 1
-        # With more threads each has less to do and more to wait for, so the best number is a square root.
-        self._most_threads = math.isqrt(self._shared_cycles // 5_000)
+        self._sharing = Sharing(shared_cycles)
         self._replay, self._start = machine.replay(), (self.code.ctypes.data, len(final))
 
     def _words(self, call: Call) -> list[int]:
@@ -148,8 +147,12 @@ class Tape:
         """Replay the tape `steps` times. Each step, each of `arrays` moves on by its stride, in bytes."""
         arrays = [arenas.take(self._arena_bytes)[0], *arrays]
         slots = np.array([*map(id, arrays), 0, *(strides or [0] * (len(arrays) - 1))], np.int64)
-        if self._shared_cycles * steps < SHARED_RUN or (threads := min(thread_count(), self._most_threads)) < 2:
-            return self._take_part(slots, steps, 0, 0, 1)
+        if self._sharing.is_worthwhile(steps):
+            self._sharing.run(functools.partial(self._run_on_threads, arrays, slots, steps), steps)
+        else:
+            self._take_part(slots, steps, 0, 0, 1)
+
+    def _run_on_threads(self, arrays: list[np.ndarray], slots: np.ndarray, steps: int, threads: int) -> None:
         counters = np.zeros((1 + max(threads, self.code[:, machine.PARTS].max())) * machine.COUNTER_WORDS, np.int64)
 
         def work(thread: int, in_use: Any = arrays) -> None:  # a helper may outlive a Ctrl-C

@@ -1,0 +1,39 @@
+"""How many threads to replay a tape on. The results are the same on any number, so this only sets the speed."""
+
+import math
+import time
+from collections.abc import Callable
+
+from minidl.ops.threads import thread_count
+
+# In cycles: the least that is worth sharing in one call, and worth waking threads for in one run.
+SHARED_CALL, SHARED_RUN = 3_000, 1_000_000
+TINY_STEP = 500_000
+
+
+class Sharing:
+    """Chooses for one tape, of whose step this many cycles can be shared.
+
+    A tiny step gains from threads on cores that share a cache, and loses badly on cores that are far apart.
+    The system moves threads as it likes, so such a tape is timed both ways, and now and then timed again.
+    """
+
+    def __init__(self, cycles: int) -> None:
+        self.cycles = cycles
+        # With more threads each has less to do and more to wait for, so the best number is a square root.
+        self.most_threads = math.isqrt(cycles // 5_000)
+        self.pace = {"shared": 0.0, "alone": 0.0}  # seconds a step
+
+    def is_worthwhile(self, steps: int) -> bool:
+        """Whether a run of this length might gain from threads."""
+        return self.most_threads > 1 and self.cycles * steps >= SHARED_RUN
+
+    def run(self, replay_on: Callable[[int], None], steps: int) -> None:
+        """Call `replay_on(threads)`."""
+        way = "alone" if self.cycles < TINY_STEP and self.pace["alone"] < self.pace["shared"] else "shared"
+        began = time.perf_counter()
+        replay_on(1 if way == "alone" else min(thread_count(), self.most_threads))
+        # The other way looks a little better each time, until it gets another try.
+        self.pace = {name: 0.97 * pace for name, pace in self.pace.items()} | {
+            way: (time.perf_counter() - began) / steps
+        }
