@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from common import load_digits, parse_flags, save_and_plot, score
 
-import minidl as md
+from minidl import AdamW, CrossEntropy, OneCycle, Sequential
+from minidl.layers import BatchNorm, Conv2D, Dense, Dropout, Flatten, Layer, MaxPool2D, RandomShift, ReLU, Softmax
 
 
 class Recipe(NamedTuple):
@@ -31,16 +32,16 @@ RECIPES = {
 }
 
 
-def build(recipe: Recipe, hidden: list[int], seed: int, dtype: str) -> md.Sequential:
+def build(recipe: Recipe, hidden: list[int], seed: int, dtype: str) -> Sequential:
     """Blocks that each halve the image, then a dense classifier."""
-    layers: list[md.Layer] = [md.RandomShift(recipe.shift)] if recipe.shift else []
+    layers: list[Layer] = [RandomShift(recipe.shift)] if recipe.shift else []
     for filters in recipe.filters:
-        layers += [md.Conv2D(filters, 3, padding="same"), md.MaxPool2D(2), md.BatchNorm(), md.ReLU()]
-    layers.append(md.Flatten())
+        layers += [Conv2D(filters, 3, padding="same"), MaxPool2D(2), BatchNorm(), ReLU()]
+    layers.append(Flatten())
     for size in hidden:
-        layers += [md.Dense(size), md.BatchNorm(), md.ReLU()]
-    layers += [md.Dropout(recipe.dropout)] if recipe.dropout else []
-    return md.Sequential([*layers, md.Dense(10), md.Softmax()], input_shape=(28, 28, 1), seed=seed, dtype=dtype)
+        layers += [Dense(size), BatchNorm(), ReLU()]
+    layers += [Dropout(recipe.dropout)] if recipe.dropout else []
+    return Sequential([*layers, Dense(10), Softmax()], input_shape=(28, 28, 1), seed=seed, dtype=dtype)
 
 
 if __name__ == "__main__":
@@ -53,8 +54,8 @@ if __name__ == "__main__":
     model.fit(
         digits.x,
         digits.y,
-        loss=md.CrossEntropy(label_smoothing=0.1),
-        optimizer=md.AdamW(md.OneCycle(flags.lr or recipe.lr, epochs=epochs), weight_decay=0.1),
+        loss=CrossEntropy(label_smoothing=0.1),
+        optimizer=AdamW(OneCycle(flags.lr or recipe.lr, epochs=epochs), weight_decay=0.1),
         epochs=epochs,
         batch_size=flags.batch_size or recipe.batch_size,
     )

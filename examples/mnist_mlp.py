@@ -13,21 +13,9 @@ from itertools import pairwise
 import numpy as np
 from common import Digits, load_digits, parse_flags, save_and_plot, score
 
-from minidl import (
-    SGD,
-    AdamW,
-    Callback,
-    CrossEntropy,
-    Dense,
-    Flatten,
-    OneCycle,
-    QuadraticCost,
-    ReLU,
-    Sequential,
-    Sigmoid,
-    Softmax,
-)
+from minidl import SGD, AdamW, Callback, CrossEntropy, OneCycle, QuadraticCost, Sequential
 from minidl.data import one_hot
+from minidl.layers import Dense, Flatten, ReLU, Sigmoid, Softmax
 
 
 def published(digits: Digits, flags: Namespace) -> Sequential:

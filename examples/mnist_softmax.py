@@ -78,4 +78,4 @@ if __name__ == "__main__":
     print(f"{digits.name}: {score(model, digits.x_test, digits.y_test)}")
     save_and_plot(model, digits, flags)
     if flags.recipe is None:
-        print("\nFor the source's own run, which takes up to an hour, add: --recipe published --dtype float64")
+        print("\nFor the source's own run, which takes half an hour or more, add: --recipe published --dtype float64")
