@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from minidl.fast import primitives
-from minidl.fast.recording import KEPT_TAPES, on_tape
+from minidl.fast.recording import on_tape
 from minidl.fast.symbols import PerStep, Symbol
 from minidl.fast.tape import Tape
 from minidl.fast.vectors import LANES
 from minidl.settings import Shape
 
 MOST_CHUNKS = 32  # each is recorded separately, so a batch with more is left to the runner's loop
+KEPT_BYTES = 100_000_000
 AHEAD_VALUES = 2_000_000  # the most that is converted or drawn ahead of the steps that use it
 
 
@@ -81,9 +82,12 @@ class StepReplay:
 
     def _step(self, optimizer: Any, targets_shape: Shape, lanes: list[list[slice]]) -> _Step:
         wanted = type(optimizer), optimizer.settings() | {"lr": None}, optimizer.packs
-        if wanted != self.recorded_for or len(self.steps) > KEPT_TAPES:
+        if wanted != self.recorded_for:
             self.recorded_for, self.steps = wanted, {}
         if targets_shape not in self.steps:
+            # A stream may bring batches of any size. A tape takes about a byte for each value that it handles.
+            if sum(step.size * self.plan.row_values + 50_000 for step in self.steps.values()) > KEPT_BYTES:
+                self.steps = {}
             self.steps[targets_shape] = _Step(self.plan, self.context, optimizer, targets_shape, lanes)
         return self.steps[targets_shape]
 

@@ -116,7 +116,7 @@ class Tape:
         if self.per_step:
             self._give_slot(self._per_step_buffer)
         final = calls.merge_formulas(calls.fold_sums(calls.without_dead(self.calls), self._zeros.place.buffer))
-        self.calls = []
+        del self.calls, self._zeros  # a symbol refers to its tape, and the cycle would keep weights alive
         # What a lane works on belongs to the thread that runs it.
         self._bases_at = lay_out([call.buffers() for call in final if call.lane is not None], SCRATCH, SCRATCH_BYTES)
         self._arena_bytes = lay_out([call.buffers() for call in final], ARENA)

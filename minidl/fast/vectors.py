@@ -9,20 +9,19 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, TypeAlias
 
-import llvmlite.binding
 import numba
 from llvmlite import ir
 from numba import extending, types
-from numba.core import cgutils
+from numba.core import cgutils, codegen
 
-_FEATURES = os.environ.get("NUMBA_CPU_FEATURES") or llvmlite.binding.get_host_cpu_features().flatten()
+_FEATURES = os.environ.get("NUMBA_CPU_FEATURES") or codegen.get_host_cpu_features()
 _HAS = {feature[1:] for feature in _FEATURES.split(",") if feature.startswith("+")}
 #: How many floats a register holds, and how many registers there are.
 LANES = 16 if "avx512f" in _HAS else 8 if "avx" in _HAS else 4
 REGISTERS = 32 if _HAS & {"avx512f", "neon"} else 16
 
 _I32, INT64 = ir.IntType(32), ir.IntType(64)
-_VECTOR, _INTS, _MASK = (ir.VectorType(each, LANES) for each in (ir.FloatType(), _I32, ir.IntType(1)))
+_VECTOR, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_I32, LANES)
 _LANE_NUMBERS, _ZEROS = ir.Constant(_INTS, list(range(LANES))), ir.Constant(_VECTOR, None)
 
 
