@@ -116,7 +116,7 @@ def test_a_blank_picture_is_refused(read, size, colour):
         read(Image.new("RGBA", size, colour))
 
 
-@pytest.mark.parametrize("faults", [{"grey paper"}, {"shadow"}, {"shadow", "grey paper"}, {"desk"}])
+@pytest.mark.parametrize("faults", [{"grey paper"}, {"shadow"}, {"shadow", "grey paper"}, {"desk"}, {"desk", "shadow"}])
 def test_a_photo_of_bare_paper_is_refused(read, faults):
     rng = np.random.default_rng(0)
     for _ in range(20):

@@ -100,13 +100,15 @@ def _find_ink(grey: np.ndarray, *, surroundings: bool) -> np.ndarray:
         # Read the wrong way round, the digit's outline stays on the paper, or a close crop's edge is all ink.
         edge_ink = ink[[0, -1]].sum() + ink[:, [0, -1]].sum()
         doubt = rarity * (_slope(paper) ** 2).sum() if surroundings else edge_ink
-        readings.append((doubt, ink))
-    _, ink = min(readings, key=lambda reading: reading[0])
+        readings.append((doubt, ink, paper))
+    _, ink, paper = min(readings, key=lambda reading: reading[0])
 
     cleanest, bare = np.quantile(ink, [0.02, 0.25] if surroundings else [0.02, 0.1])
     ink, grain = ink - bare, bare - cleanest
     sharp_enough = np.clip(6 * np.median(_slope(grey)), 0.005, MIN_CONTRAST)  # sharper than the grain
-    if ink.max() < max(MIN_CONTRAST, 7 * grain) or _sharpness(ink) < sharp_enough:
+    # Where the paper itself steps, as at a desk's edge, slivers that are fainter than the step are not strokes.
+    certain = np.where(ink > _spread(paper, 4) + _spread(-paper, 4), ink, 0)
+    if certain.max() < max(MIN_CONTRAST, 7 * grain) or _sharpness(ink) < sharp_enough:
         return np.zeros_like(ink)
     noise = min(5 * grain, ink.max() / 2)
     # Measuring against the strongest ink nearby evens out a digit that is partly in shadow.
