@@ -22,6 +22,7 @@ nav:
   - Measurements:
       - Results: results.md
       - Benchmarks: benchmarks.md
+      - Benchmark tables: benchmarks/results.md
   - API reference:
       - Model: api/model.md
       - Layers: api/layers.md

@@ -153,10 +153,10 @@ def machine_table(rounds: int) -> str:
 def markdown(results: Results, rounds: int, all_targets: bool) -> str:
     blocks = []
     if rows := [row for row in targets(results) if all_targets or row[-1] != UNMEASURED]:
-        blocks += ["### Targets", table(["measure", "target", "measured", "result"], rows, text_columns=2)]
+        blocks += ["## Targets", table(["measure", "target", "measured", "result"], rows, text_columns=2)]
     for section, rows in results.items():
         draw = {"process": process_table, "examples": examples_table, "startup": startup_table}.get(section, time_table)
-        blocks += [f"### {TITLES[section]}", draw(rows)]
+        blocks += [f"## {TITLES[section]}", draw(rows)]
         blocks.append(ratio_table(rows, RATIOS.get(section, []), with_mean=section != "predict"))
 
     timed = [*results.get("epoch", {}), *results.get("held-out", {})]
@@ -165,6 +165,6 @@ def markdown(results: Results, rounds: int, all_targets: bool) -> str:
     if workloads:
         header = ["workload", "network", "training", "data", "rows", "batch"]
         lines = ([name, *describe(workload)] for name, workload in workloads.items())
-        blocks += ["### Workloads", table(header, lines, text_columns=4)]
-    blocks += ["### Machine", machine_table(rounds)]
+        blocks += ["## Workloads", table(header, lines, text_columns=4)]
+    blocks += ["## Machine", machine_table(rounds)]
     return "\n\n".join(filter(None, blocks)) + "\n"

@@ -20,6 +20,7 @@ from worker import Case
 from workloads import EXAMPLES, LATE_EPOCH, LAYERS, MAIN, MAPPED, MAPPED_ROWS, METHODS, RECIPES
 
 HERE = Path(__file__).resolve().parent
+HEADING = "# Benchmark tables\n\nWritten by `python benchmarks/run.py`. [Benchmarks](../benchmarks.md) has the method."
 PROCESS = HERE / "process.py"
 IMPORT = """
 import json, time
@@ -161,7 +162,7 @@ def main() -> None:
     print(tables)
     if options.write or is_full:
         options.output.mkdir(parents=True, exist_ok=True)
-        (options.output / "results.md").write_text(tables, encoding="utf-8")
+        (options.output / "results.md").write_text(f"{HEADING}\n\n{tables}", encoding="utf-8")
         if epochs := results.get("epoch", {}) | results.get("held-out", {}):
             import chart  # matplotlib is needed for this alone
 
