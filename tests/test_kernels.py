@@ -140,7 +140,16 @@ def test_formulas_with_broadcasting_and_sums(rows, width, seed):
     def formulas(x, row, column):
         mixed = np.maximum(x * row - column, -0.5) / np.sqrt(1 + np.abs(np.minimum(x, row)))
         tests = (x > row) * 1.0 + (x >= column) + (np.floor(x) == 0) + np.sign(-x)
-        return mixed, tests, x.max(axis=-1), x.sum(axis=-1), x.mean(axis=-1), ops.feature_sums(x), x.sum(), x.T * 1
+        return (
+            mixed,
+            tests,
+            x.max(axis=-1),
+            x.sum(axis=-1),
+            x.mean(axis=-1),
+            ops.feature_sums(x),
+            x.T * 1,
+            (x * x).sum(),
+        )
 
     assert_agrees(formulas, random(seed, rows, width), random(seed, width), random(seed, rows, 1), tolerance=5e-5)
 
