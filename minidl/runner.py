@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
 import threading
 from collections.abc import Callable
@@ -14,36 +13,16 @@ import numpy as np
 from minidl import ops
 from minidl.intake import Data, Rows
 from minidl.layers import Context
+from minidl.ops.draws import Draws
 from minidl.ops.threads import keep_freed_memory
 from minidl.optimizers import Optimizer
 from minidl.plan import Plan
-from minidl.settings import Shape, whole
+from minidl.settings import whole
 
 # The activations of one chunk: few enough for the cache, and enough to hide Python's cost, if there is any.
 CHUNK_VALUES, REPLAYED_CHUNK_VALUES = 600_000, 240_000
 MOST_LANES = 8
 SMALL_STEP = 10_000_000  # multiplications, roughly
-
-
-class Draws:
-    """One batch's random numbers. Each draw is made once for all its rows, whichever chunk asks first."""
-
-    def __init__(self, rng: np.random.Generator, rows: int) -> None:
-        self.rng, self.rows, self.lock = rng, rows, threading.Lock()
-        self.made: list[np.ndarray] = []
-
-    def for_chunk(self, chunk: slice) -> Callable[[Shape], np.ndarray]:
-        """The `uniform` function of this chunk's context."""
-        numbers = itertools.count()
-
-        def uniform(shape: Shape) -> np.ndarray:
-            number = next(numbers)
-            with self.lock:
-                if number == len(self.made):
-                    self.made.append(self.rng.random((self.rows, *shape[1:]), np.float32))
-            return self.made[number][chunk]
-
-        return uniform
 
 
 class Results:
@@ -165,7 +144,7 @@ class Runner:
         while len(self._lane_plans) < len(lanes):
             plan = self.plan.with_arrays(lambda p: (p.value, np.zeros(p.grad.shape, p.grad.dtype)))
             self._lane_plans.append((self._runnable(plan), plan.learners))
-        draws = Draws(rng, len(rows))
+        draws = Draws(Context(rng=rng).uniform, len(rows))
 
         def run_lane(lane: int) -> None:
             run, learners = self._lane_plans[lane]

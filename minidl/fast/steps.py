@@ -10,6 +10,7 @@ from minidl.fast.recording import on_tape
 from minidl.fast.symbols import PerStep, Symbol
 from minidl.fast.tape import Tape
 from minidl.fast.vectors import LANES
+from minidl.ops.draws import Draws
 from minidl.settings import Shape
 
 MOST_CHUNKS = 32  # each is recorded separately, so a batch with more is left to the runner's loop
@@ -24,7 +25,7 @@ class _Step:
         self, plan: Any, context: type, optimizer: Any, targets_shape: Shape, lanes: list[list[slice]]
     ) -> None:
         self.tape, self.size = Tape(), targets_shape[0]
-        self.draws: list[Symbol] = []
+        self.draws = Draws(self.tape.argument, self.size)
         self.results: list[Symbol] = []
         tape, packs = self.tape, optimizer.packs
         x, rows, targets, shares = map(tape.argument, [(), (self.size,), targets_shape, (self.size,)])
@@ -36,7 +37,7 @@ class _Step:
             symbolic = on_tape(plan, tape, grads)
             for chunk in chunks:
                 taken = primitives.gather(x, rows[chunk], (chunk.stop - chunk.start, *plan.input_shape))
-                ctx = context(True, None, self._uniform_for(chunk))
+                ctx = context(True, None, self.draws.for_chunk(chunk))
                 self._store(chunk, symbolic.run(ctx, taken, targets[chunk], shares[chunk]))
         tape.lane = None
         for total, *others in zip(*[map(tape.existing, flats) for flats in lane_grads], strict=True):
@@ -45,17 +46,6 @@ class _Step:
                 other[...] = 0
         optimizer.apply([self._group(pack) for pack in packs])
         tape.finish()
-
-    def _uniform_for(self, chunk: slice) -> Any:
-        numbers = itertools.count()
-
-        def uniform(shape: Shape) -> Symbol:
-            number = next(numbers)
-            if number == len(self.draws):
-                self.draws.append(self.tape.argument((self.size, *shape[1:])))
-            return self.draws[number][chunk]
-
-        return uniform
 
     def _store(self, chunk: slice, pieces: list[Symbol]) -> None:
         self.results = self.results or [self.tape.argument((self.size, *piece.shape[1:])) for piece in pieces]
@@ -99,7 +89,7 @@ class StepReplay:
         step = self._step(optimizer, (size, *data.targets.shape[1:]), lanes)
         results = [np.empty((len(batches), *result.shape), np.float32) for result in step.results]
         in_place = x.dtype == np.float32 and x.flags.c_contiguous and x.flags.aligned and len(x) < 2**31
-        *draw_starts, drawn = itertools.accumulate([0, *(draw.size for draw in step.draws)])
+        *draw_starts, drawn = itertools.accumulate([0, *(draw.size for draw in step.draws.made)])
         at_once = max(1, AHEAD_VALUES // (drawn + size * (data.targets[0].size + (0 if in_place else x[0].size))))
         for first in range(0, len(batches), at_once):
             some = batches[first : first + at_once]
