@@ -66,10 +66,11 @@ class Plan:
         self.learners, self.state = learners or [], model.state()
         for parameter in self.state:
             parameter.conform()
-        first = next((i for i, layer in enumerate(layers) if set(layer.state()) & set(self.learners)), len(layers))
+        learning = set(self.learners)
+        first = next((i for i, layer in enumerate(layers) if learning.intersection(layer.state())), len(layers))
         self.fixed, self.learning = Chain(layers[:first]), Chain(layers[first:])
         #: Frozen parameters that the backward pass goes through, and so leaves gradients in.
-        self.bystanders = list(set(self.learning.state()) - set(self.learners))
+        self.bystanders = list(set(self.learning.state()) - learning)
 
         self.every_layer = everything = [*self.fixed.walk(), *self.learning.walk()]
         loss_splits = self.loss is None or (self.loss.rowwise and self.loss.by_rows)

@@ -27,13 +27,16 @@ def mean_loss(data: Data, rows: Rows, losses: np.ndarray) -> float:
 def figures(data: Data, rows: Rows, results: list[np.ndarray], loss: Loss, wanted: Metrics) -> dict[str, float]:
     """The figures for these rows from a plan's `results`. Weights apply to the loss, not to the metrics."""
     found = {"loss": mean_loss(data, rows, results[0])}
-    if wanted and not np.isfinite(results[1]).all():
+    if not wanted:
+        return found
+    if not np.isfinite(results[1]).all():
         return found | dict.fromkeys(wanted, np.nan)
+    assert data.targets is not None
+    targets = data.targets[rows]
+    if targets.shape != results[1].shape and targets.size == len(targets):
+        targets = targets.reshape(-1)  # class numbers
     for name, metric in wanted.items():
-        assert data.targets is not None
-        targets, outputs = data.targets[rows], results[1]
-        if targets.shape != outputs.shape and targets.size == len(targets):
-            targets = targets.reshape(-1)  # class numbers
+        outputs = results[1]
         if isinstance(loss, BinaryCrossEntropy) and metric in metrics.BY_NAME.values() and metric is not metrics.r2:
             outputs = outputs > (0 if loss.from_logits else 0.5)
         found[name] = float(metric(targets, outputs))

@@ -42,20 +42,20 @@ def _exp_parts(x: Vector) -> tuple[Vector, Vector]:
 
 
 @compiled
-def _exp(x: Vector, _: Vector) -> Vector:
+def _exp(x: Vector) -> Vector:
     scale, rest = _exp_parts(x)
     return v.multiply(scale, v.add(rest, v.splat(1.0)))
 
 
 @compiled
-def _tanh(x: Vector, _: Vector) -> Vector:
+def _tanh(x: Vector) -> Vector:
     scale, rest = _exp_parts(v.minimum(v.add(x, x), v.splat(20.0)))
     less_one = v.multiply_add(scale, rest, v.subtract(scale, v.splat(1.0)))  # exp(2x) - 1, exact near 0
     return v.divide(less_one, v.add(less_one, v.splat(2.0)))
 
 
 @compiled
-def _log(x: Vector, _: Vector) -> Vector:
+def _log(x: Vector) -> Vector:
     """For positive, normal numbers, which is all that the losses take the logarithm of."""
     exponent = v.floor(v.multiply_add(v.bits_of(x), v.splat(2.0**-23), v.splat(0.586)))
     scale = v.with_bits(v.multiply(exponent, v.splat(2.0**23)))
@@ -66,7 +66,7 @@ def _log(x: Vector, _: Vector) -> Vector:
     return v.multiply_add(v.subtract(exponent, v.splat(127.0)), v.splat(math.log(2)), v.multiply(series, ratio))
 
 
-def _sweep(function: Callable[..., Vector], arity: int = 2) -> Any:
+def _sweep(function: Callable[..., Vector], arity: int) -> Any:
     @compiled
     def sweep(out: Floats, x: Floats, x_mask: Int, y: Floats, y_mask: Int, count: Int) -> None:
         whole = count - count % LANES
@@ -83,17 +83,13 @@ def _sweep(function: Callable[..., Vector], arity: int = 2) -> Any:
     return sweep
 
 
+_BINARY = ("add", "subtract", "multiply", "divide", "maximum", "minimum", "greater", "greater_equal", "equal")
+_UNARY = {"sqrt": v.sqrt, "absolute": v.absolute, "floor": v.floor, "exp": _exp, "log": _log, "tanh": _tanh}
 #: The operations, under NumPy's names, in the order of their codes.
-OPERATIONS = (
-    *("tile", "repeat", "add", "subtract", "multiply", "divide", "maximum", "minimum", "greater"),
-    *("greater_equal", "equal", "sqrt", "absolute", "floor", "exp", "log", "tanh"),
+OPERATIONS = ("tile", "repeat", *_BINARY, *_UNARY)
+_run_sweep = v.switch(
+    [_sweep(getattr(v, name), arity=2) for name in _BINARY] + [_sweep(each, arity=1) for each in _UNARY.values()]
 )
-_SWEEPS = (
-    *(_sweep(getattr(v, name)) for name in OPERATIONS[2:11]),
-    *(_sweep(getattr(v, name), arity=1) for name in OPERATIONS[11:14]),
-    *(_sweep(function) for function in (_exp, _log, _tanh)),
-)
-_run_sweep = v.switch(_SWEEPS)
 
 
 @compiled
