@@ -1,13 +1,21 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from minidl.ops.backend import check_numba
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+try:
+    check_numba()
+except ImportError:
+    sys.modules["minidl.fast"] = None  # so every test of the kernels skips, as it does without numba
 
 
 @pytest.fixture(params=["numpy", "numba"])

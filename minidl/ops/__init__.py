@@ -14,13 +14,14 @@ from minidl.ops.images import (
 )
 from minidl.ops.sums import feature_sums
 from minidl.ops.tables import add_to_rows, take_rows
-from minidl.ops.threads import in_parallel, single_threaded_blas
+from minidl.ops.threads import blas_threads_for, in_parallel, single_threaded_blas
 
 __all__ = [
     "add_to_rows",
     "avg_pool",
     "avg_pool_grad",
     "backend",
+    "blas_threads_for",
     "compiled",
     "conv2d",
     "conv2d_input_grad",

@@ -2,21 +2,22 @@
 
 import functools
 import importlib
-import importlib.util
 import os
+import re
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from minidl.extras import require
+from minidl.notices import notify
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+OLDEST_NUMBA = (0, 68)
 
 
 def backend() -> str:
-    """The back end in use: `$MINIDL_BACKEND` if it is set, else `"numba"` if installed, else `"numpy"`.
+    """The back end in use: `$MINIDL_BACKEND` if it is set, else `"numba"` if it works here, else `"numpy"`.
 
     Examples:
         >>> import minidl
@@ -26,24 +27,53 @@ def backend() -> str:
     name = os.environ.get("MINIDL_BACKEND") or _default()
     if name not in ("numpy", "numba"):
         raise ValueError(f"MINIDL_BACKEND must be numpy or numba, but it is {name!r}.")
+    if name == "numba":
+        recorder()
     return name
 
 
 @functools.cache
 def _default() -> str:
-    return "numba" if importlib.util.find_spec("numba") and importlib.util.find_spec("minidl.fast") else "numpy"
+    try:
+        recorder()
+    except Exception as error:  # a numba that is too new may fail in any way
+        if not (isinstance(error, ModuleNotFoundError) and error.name in ("numba", "minidl.fast")):
+            notify(f"running on NumPy. {_one_line(error)}")
+        return "numpy"
+    return "numba"
+
+
+def check_numba() -> None:
+    """Raise an `ImportError` that says why, unless numba can compile the kernels."""
+    needs = "The compiled back end needs numba {}.{} or later".format(*OLDEST_NUMBA)
+    try:
+        numba = importlib.import_module("numba")
+        version, is_disabled = numba.__version__, numba.config.DISABLE_JIT
+        importlib.import_module("llvmlite.binding").check_jit_execution()  # a hardened system may forbid it
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "numba":
+            raise ModuleNotFoundError(f"{needs}: pip install numba", name="numba") from None
+        raise ImportError(f"{needs}, but it does not load ({_one_line(error)}): pip install --upgrade numba") from error
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_NUMBA:  # LLVM would abort the process
+        raise ImportError(f"{needs}, but this is {version}: pip install --upgrade numba")
+    if is_disabled:
+        raise ImportError("The compiled back end needs numba's compiler, but NUMBA_DISABLE_JIT turns it off.")
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split()) or repr(error)
 
 
 @functools.cache
 def recorder() -> ModuleType:
     """`minidl.fast`, imported at first use because numba takes a while."""
-    require("numba", "numba")
+    check_numba()
     return importlib.import_module("minidl.fast")
 
 
 def compiled(dtype: np.dtype) -> bool:
     """Whether arrays of this dtype go to the compiled kernels, which are float32 only."""
-    return backend() == "numba" and dtype == np.float32
+    return dtype == np.float32 and backend() == "numba"
 
 
 def primitive(numpy_form: Function) -> Function:

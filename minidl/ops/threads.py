@@ -15,54 +15,126 @@ from typing import Any
 import numpy as np
 
 
+# The multiplications in the smallest product that BLAS may share out.
+LARGE_PRODUCT = 1_000_000_000
+LIMIT_VARIABLES = ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"]
+
+
+class _Blas:
+    """One loaded BLAS. Most have one limit for the whole process; MKL and OpenMP have one for each thread."""
+
+    def __init__(self, library: Any) -> None:
+        self.library, self.is_mkl = library, library.internal_api == "mkl"
+        is_openmp = library.internal_api == "openblas" and library.threading_layer == "openmp"
+        # Whose limit threadpoolctl sets on these two depends on its version, so they are called directly.
+        self.is_openmp = is_openmp and hasattr(library.dynlib, "omp_set_num_threads")
+        self.is_per_thread = self.is_mkl or self.is_openmp
+        self.limit = library.dynlib.omp_get_max_threads if self.is_openmp else library.get_num_threads
+
+    def swap_limit(self, limit: int) -> int:
+        """Set the limit, and return what puts it back."""
+        if self.is_mkl:
+            return self.library.dynlib.MKL_Set_Num_Threads_Local(limit)
+        before = self.limit()
+        if self.is_openmp:
+            self.library.dynlib.omp_set_num_threads(limit)
+        elif hasattr(self.library, "clear_controlling_thread"):  # threadpoolctl 3.8 heeds one thread at a time
+            self.library.clear_controlling_thread(force=True)
+            self.library.set_num_threads(limit)
+            self.library.clear_controlling_thread()
+        else:
+            self.library.set_num_threads(limit)
+        return before
+
+
 @functools.cache
-def _blas_libraries() -> list[Any]:
+def _blas_libraries() -> list[_Blas]:
     from threadpoolctl import ThreadpoolController
 
-    return ThreadpoolController().select(user_api="blas").lib_controllers
+    return [_Blas(library) for library in ThreadpoolController().select(user_api="blas").lib_controllers]
 
 
-def _set_blas_threads(counts: list[int]) -> None:
-    for library, count in zip(_blas_libraries(), counts, strict=True):
-        # Other builds keep a count for each thread, which the last caller to leave could not put back.
-        if library.internal_api == "openblas" and library.threading_layer == "pthreads":
-            library.set_num_threads(count)
-            library.clear_controlling_thread()  # so that another thread may be the one to put it back
+class _Held(threading.local):
+    """What one thread found when it entered `single_threaded_blas`."""
+
+    def __init__(self) -> None:
+        self.depth = 0
+        self.allowed: list[int] = []
+        self.before: dict[_Blas, int] = {}
 
 
 class _SingleThreadedBlas:
-    """Holds BLAS to one thread while any caller is inside, and puts it back when the last one leaves."""
+    """Holds BLAS to one thread. A caller puts back its own limits, and the last to leave those of the process."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self.lock, self.mine = threading.Lock(), _Held()
         self.holders = 0
-        self.before: list[int] = []
+        self.before: dict[_Blas, int] = {}
+
+    def allowed(self) -> list[int]:
+        """The limits that the user has set, whether or not they are held just now."""
+        if self.mine.depth:
+            return self.mine.allowed
+        with self.lock:
+            return [self.before.get(blas) or blas.limit() for blas in _blas_libraries()]
 
     def __enter__(self) -> None:
-        with self.lock:
-            self.holders += 1
-            if self.holders == 1:
-                self.before = [library.get_num_threads() for library in _blas_libraries()]
-                _set_blas_threads([1] * len(self.before))
+        mine = self.mine
+        if not mine.depth:
+            mine.allowed = self.allowed()
+            mine.before = {blas: blas.swap_limit(1) for blas in _blas_libraries() if blas.is_per_thread}
+            with self.lock:
+                if not self.holders:
+                    self.before = {blas: blas.swap_limit(1) for blas in _blas_libraries() if not blas.is_per_thread}
+                self.holders += 1
+        mine.depth += 1
 
     def __exit__(self, *exception: object) -> None:
-        with self.lock:
-            self.holders -= 1
-            if self.holders == 0:
-                _set_blas_threads(self.before)
+        self.mine.depth -= 1
+        if not self.mine.depth:
+            with self.lock:
+                self.holders -= 1
+                if not self.holders:
+                    _put_back(self.before)
+            _put_back(self.mine.before)
+
+    def forget_other_threads(self) -> None:
+        """After a fork, which leaves only the calling thread."""
+        self.lock, self.holders = threading.Lock(), min(self.mine.depth, 1)
+        if not self.holders:
+            _put_back(self.before)
+
+
+def _put_back(limits: dict[_Blas, int]) -> None:
+    while limits:
+        blas, limit = limits.popitem()
+        blas.swap_limit(limit)
 
 
 single_threaded_blas = _SingleThreadedBlas()
+
+
+def blas_threads_for(multiplications: float) -> contextlib.AbstractContextManager[None]:
+    """Holds BLAS to one thread, unless the block's largest product has very many multiplications.
+
+    On a busy machine BLAS's threads wait milliseconds for each other at every product. The choice goes by size
+    and not by load, because BLAS rounds differently on more threads and a seed must give the same bits.
+    """
+    return single_threaded_blas if multiplications < LARGE_PRODUCT else contextlib.nullcontext()
 
 
 def thread_count() -> int:
     """How many threads one call may use."""
     if _sharing_out.get():
         return 1  # the others have tasks of their own
-    hold = single_threaded_blas
-    with hold.lock:
-        counts = hold.before if hold.holders else [library.get_num_threads() for library in _blas_libraries()]
-    return min(counts) if counts else os.cpu_count() or 1
+    return min(single_threaded_blas.allowed() or _limits_of_the_process())
+
+
+def _limits_of_the_process() -> list[int]:
+    """What stands in for the limit of a BLAS that threadpoolctl cannot see, such as Apple's."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    values = [os.environ.get(name, "").partition(",")[0].strip() for name in LIMIT_VARIABLES]  # OpenMP takes a list
+    return [cores, *(int(value) for value in values if value.isdecimal() and int(value))]
 
 
 @functools.cache
@@ -98,8 +170,9 @@ def in_parallel(task: Callable[[int], None], count: int) -> None:
     def work(thread: int) -> None:
         token = _sharing_out.set(True)
         try:
-            for index in waiting:
-                task(index)
+            with single_threaded_blas:
+                for index in waiting:
+                    task(index)
         finally:
             _sharing_out.reset(token)
             for _ in waiting:  # after an error or Ctrl-C, start nothing more
@@ -110,9 +183,7 @@ def in_parallel(task: Callable[[int], None], count: int) -> None:
 
 def _forget_other_threads() -> None:
     _pool.cache_clear()
-    if single_threaded_blas.holders:
-        _set_blas_threads(single_threaded_blas.before)
-    single_threaded_blas.lock, single_threaded_blas.holders = threading.Lock(), 0
+    single_threaded_blas.forget_other_threads()
 
 
 if hasattr(os, "register_at_fork"):
