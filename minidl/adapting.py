@@ -31,6 +31,6 @@ def _arrivals(tapped: Layer, data: Data, rows: np.ndarray) -> Iterator[np.ndarra
     step = max(32, validation.BLOCK_VALUES // data.x[0].size)
     for start in range(0, len(rows), step):
         try:
-            tapped.forward(data.take(data.x, rows[start : start + step]), Context(rng=0))
+            tapped.forward(data.for_layers(rows[start : start + step]), Context(rng=0).child(0, tapped))
         except _Reached as reached:
             yield reached.args[0]

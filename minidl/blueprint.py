@@ -13,8 +13,24 @@ from minidl.settings import Configurable, constructor_signature
 MAX_DEPTH = 100  # of nested JSON values; a container of layers takes three
 MAX_OBJECTS = 10_000
 #: Attributes that minidl keeps on a user's object, and saves or makes again by other means.
-MANAGED = {"_arguments", "built", "dtype", "lr_scale", "memory", "packs", "_packed", "history", "metrics"}
+MANAGED = {
+    "_arguments",
+    "_is_slice",
+    "passes_scale_on",
+    "built",
+    "dtype",
+    "lr_scale",
+    "memory",
+    "packs",
+    "_packed",
+    "history",
+    "metrics",
+}
 Tensors = dict[str, np.ndarray]
+
+
+class NotHereError(ValueError):
+    """A file is whole, but opening it needs a class or a newer minidl that this program lacks."""
 
 
 class Encoder:
@@ -183,4 +199,4 @@ def _find_class(class_id: str) -> type[Configurable]:
     for cls in reversed(Configurable.registry.values()):
         if module and cls.__name__ == name and not cls.built_in:
             return cls
-    raise ValueError(f"it uses the class {name}, which is not defined here. Define or import {name} before load")
+    raise NotHereError(f"it uses the class {name}, which is not defined here. Define or import {name} before load")

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from minidl import metrics
+from minidl.files import check_writable
 from minidl.layers.base import substituted
+from minidl.notices import notify
 from minidl.settings import real, whole
 
 if TYPE_CHECKING:
@@ -30,6 +35,10 @@ class Callback:
 
     def check(self, model: Sequential, names: list[str]) -> None:
         """Before anything changes, with the names of the figures to come. Raise to refuse the `fit`."""
+
+    def _begin(self, model: Sequential, score: Callable[[Sequential, bool], dict[str, float]]) -> None:
+        """`on_fit_begin`, with a way to score any model on this fit's training or validation rows."""
+        self.on_fit_begin(model)
 
     def on_fit_begin(self, model: Sequential) -> None:
         """Before the first epoch."""
@@ -132,8 +141,8 @@ class EarlyStopping(Monitor):
 class Checkpoint(Monitor):
     """Save the model to `path` after each epoch or, with `best_only`, after each new best of `monitor`.
 
-    If the file exists and the model has trained before, the best in its history is the one to beat, so
-    a resumed run does not replace a better model.
+    With `best_only`, a model that is already in the file is scored on this fit's data and is the one to beat,
+    so running a script again never replaces a better model. One that does not fit this data is replaced.
 
     Examples:
         >>> from minidl import Checkpoint
@@ -150,21 +159,46 @@ class Checkpoint(Monitor):
     ) -> None:
         super().__init__(monitor, mode)
         self.path, self.best_only = Path(path).expanduser(), best_only
+        self._rival: Sequential | None = None
+        self._kept: float | None = None
 
     def check(self, model: Sequential, names: list[str]) -> None:
-        from minidl.description import describe
+        from minidl.saving import checked_description
 
-        describe(model)  # a layer that no file can hold is better found now than after an epoch
-        folder = next(parent for parent in self.path.absolute().parents if parent.exists())
-        if self.path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
-            raise ValueError(f"Checkpoint cannot write a file at {self.path}.")
+        checked_description(model)  # a layer that no file can hold is better found now than after an epoch
+        try:
+            check_writable(self.path)
+        except (OSError, ValueError) as error:
+            raise ValueError(f"Checkpoint cannot write a file at {self.path}: {error}") from None
         if self.best_only:
             super().check(model, names)
+            self._rival = self._saved_model()
 
-    def on_fit_begin(self, model: Sequential) -> None:
-        earlier = model.history.get(self.monitor, []) if self.path.exists() else []
-        self.lowest = min((self.badness(value) for value in earlier if not math.isnan(value)), default=math.inf)
+    def _saved_model(self) -> Sequential | None:
+        from minidl.saving import NotHereError, load
+
+        try:
+            return load(self.path)
+        except NotHereError as error:
+            raise ValueError(f"Checkpoint will not replace a model that may be better. {error}") from None
+        except (FileNotFoundError, ValueError):
+            return None
+
+    def _begin(self, model: Sequential, score: Callable[[Sequential, bool], dict[str, float]]) -> None:
+        rival, self._rival = self._rival, None
+        self.lowest, self._kept = math.inf, None
+        if rival is not None:
+            # One that does not fit this data has no score.
+            with contextlib.suppress(ValueError), warnings.catch_warnings(action="ignore"):
+                value = score(rival, self.monitor.startswith("val_"))[self.monitor.removeprefix("val_")]
+                self._kept = value if self.improved({self.monitor: value}) else None
+        super()._begin(model, score)
 
     def on_epoch_end(self, model: Sequential, epoch: int, figures: dict[str, float]) -> None:
         if not self.best_only or self.improved(figures):
             model.save(self.path)
+            self._kept = None
+
+    def on_fit_end(self, model: Sequential) -> None:
+        if self._kept is not None:
+            notify(f"kept {self.path}, whose {self.monitor} of {self._kept:.4g} this fit did not beat")

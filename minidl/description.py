@@ -36,7 +36,7 @@ def describe(model: Sequential) -> tuple[Json, Tensors]:
     _check_row((max(output_sizes([model], model.input_shape)),))
     layers, slots = _layers(model), _slots(model)
     paths = {parameter: path for path, parameter in reversed(slots.items())}  # where each first appears
-    tensors = {path: parameter.value.astype(model.dtype, copy=False) for parameter, path in paths.items()}
+    tensors = {path: np.asarray(parameter.value, model.dtype) for parameter, path in paths.items()}
     tied = {path: paths[parameter] for path, parameter in slots.items() if paths[parameter] != path}
     _tied_values(tied, tensors)
     encoder = Encoder(tensors)
@@ -45,6 +45,8 @@ def describe(model: Sequential) -> tuple[Json, Tensors]:
         "input_shape": model.input_shape,
         "dtype": model.dtype.name,
         "tied": tied,
+        "slices": [path for path, layer in layers.items() if layer.passes_scale_on],
+        "trainable": {path: bool(parameter.trainable) for parameter, path in paths.items()},
         "layers": {
             path: {"lr_scale": float(layer.lr_scale), "attributes": encoder.attributes(layer)}
             for path, layer in layers.items()
@@ -76,9 +78,12 @@ def _rebuild(described: Json, decoder: Decoder) -> Sequential:
     for path, layer in layers.items():
         layer.lr_scale = real("lr_scale", described["layers"][path]["lr_scale"])
         decoder.restore_attributes(layer, described["layers"][path]["attributes"])
+    for path in described.get("slices", ()):
+        layers[path].passes_scale_on = True
     parameters = {path: each for path, each in _slots(model).items() if path not in described["tied"]}
     for path, parameter in parameters.items():
         parameter.value = _array_like(parameter, path, decoder.tensors)
+        parameter.trainable = bool(described.get("trainable", {}).get(path, parameter.trainable))
     loss, optimizer = described["loss"], described["optimizer"]
     model.loss = None if loss is None else instance("loss", decoder.decode_whole(loss), Loss)
     model.optimizer = None if optimizer is None else _rebuild_optimizer(optimizer, parameters, decoder)
@@ -86,6 +91,7 @@ def _rebuild(described: Json, decoder: Decoder) -> Sequential:
     model.metrics = metrics.named(described["metrics"])
     rows = {name: [*map(float, decoder.decode(row))] for name, row in described["history"].items()}
     model.history, model.seen = History(rows), Seen.from_json(described["seen"])
+    model.note_scales()
     if decoder.tensors:
         raise ValueError(f"it has arrays that the model has no place for: {sorted(decoder.tensors)[:5]}")
     return model
@@ -97,7 +103,7 @@ def _build(described: Json, decoder: Decoder) -> Sequential:
     _check_row(shape)
     model = instance("The model", decoder.decode(described["model"]), Sequential)
     _check_layers(model)
-    model.dtype = np.dtype({"float32": np.float32, "float64": np.float64}[described["dtype"]])
+    vars(model)["dtype"] = np.dtype({"float32": np.float32, "float64": np.float64}[described["dtype"]])
     model.build_for(shape)
     if described["tied"]:
         slots = _slots(model)
@@ -116,7 +122,7 @@ def _describe_optimizer(optimizer: Optimizer, paths: dict[Parameter, str], encod
     return encoder.encode_whole(optimizer, "The optimizer") | {
         "lr": encoder.encode_whole(optimizer.lr, "The learning rate"),
         "steps": optimizer.steps,
-        "position": optimizer.position,
+        "position": optimizer.position_for(paths, optimizer.steps_per_epoch),
         "steps_per_epoch": optimizer.steps_per_epoch,
         "memory": {path: {"steps": m.steps, "slots": len(m.arrays)} for path, m in memories.items()},
     }

@@ -54,7 +54,7 @@ def check_gradients(
     if isinstance(subject, Layer) and targets is None:
         layer = copy.deepcopy(subject)
         for each in layer.walk():
-            each.dtype = None
+            vars(each)["dtype"] = None
         layer.prepare(x.shape[1:], rng, np.float64)
         _check_layer(layer, x, training, rng, nudged=False)
         for array in [x] * (not layer.takes_indices) + [parameter.value for parameter in layer.parameters()]:

@@ -3,15 +3,16 @@
 import copy
 import math
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from minidl import validation
-from minidl.layers.activations import Sigmoid, Softmax, sigmoid
+from minidl.layers.activations import Sigmoid, Softmax, inside, sigmoid
 from minidl.layers.base import Layer
-from minidl.settings import Configurable, Shape, real, whole
+from minidl.settings import Configurable, Shape, real
 
 RowLosses = tuple[np.ndarray, np.ndarray]
 
@@ -64,6 +65,10 @@ class Loss(Configurable):
         """A weight for each row that follows from its target, if the loss has such."""
         return None
 
+    def for_columns(self, columns: list[str] | None) -> Self:
+        """This loss with weights that are given by label put in the order of these target columns."""
+        return self
+
     def checked(
         self, targets: np.ndarray, sample_weight: ArrayLike | None, output_shape: Shape
     ) -> tuple[np.ndarray, np.ndarray | None]:
@@ -86,11 +91,14 @@ class Loss(Configurable):
         self, outputs: ArrayLike, targets: ArrayLike, sample_weight: ArrayLike | None = None
     ) -> tuple[float, np.ndarray]:
         """The loss of a batch, and its gradient with respect to `outputs`."""
-        outputs, targets = (validation.numeric_array("outputs", outputs), validation.numeric_array("y", targets))
+        validation.check_same_order(outputs=outputs, y=targets, sample_weight=sample_weight)
+        table = validation.in_order("y", targets, validation.column_names(outputs))
+        self = self.for_columns(validation.column_names(table))
+        outputs, targets = validation.numeric_array("outputs", outputs), validation.numeric_array("y", table)
         dtype = np.float32 if outputs.dtype == np.float32 else np.float64
         if len(targets) != len(outputs):
             raise ValueError(f"The outputs have shape {outputs.shape} but the targets have shape {targets.shape}.")
-        validation.finite_range("y", targets, dtype)
+        validation.finite_range("y", targets, dtype, table)
         targets, weights = self.checked(targets, sample_weight, outputs.shape[1:])
         shares = np.full(len(outputs), 1 / len(outputs)) if weights is None else weights / weights.sum()
         losses, grad = self.weighted(outputs.astype(dtype, copy=False), targets.astype(dtype), shares.astype(dtype))
@@ -178,11 +186,11 @@ class LogLoss(Loss):
     activation: ClassVar[type[Layer]]
     from_logits: bool
 
-    def on_logits(self) -> Self:
-        """This loss with its activation joined in."""
-        joined = copy.copy(self)
-        joined.from_logits = True
-        return joined
+    def but(self, **settings: Any) -> Self:
+        """A copy with other settings."""
+        other = copy.copy(self)
+        vars(other).update(settings)
+        return other
 
     def not_probabilities(self, why: str) -> ValueError:
         """The error for outputs that this loss cannot read."""
@@ -192,14 +200,37 @@ class LogLoss(Loss):
             f"End the model with {self.activation.__name__}(), or use {name}(from_logits=True)."
         )
 
-    def log_terms(self, probabilities: np.ndarray, targets: np.ndarray) -> RowLosses:
-        """$-t \\log p$ and its derivative, both finite even where $p$ has rounded to 0."""
+    def log_terms(self, probabilities: np.ndarray, targets: np.ndarray, floor: np.ndarray) -> RowLosses:
+        """$-t \\log p$ and its derivative, in which a $p$ that has rounded to 0 counts as `floor`."""
         if probabilities.min() < 0 or probabilities.max() > 1 + 1e-4:
             raise self.not_probabilities("some outputs are not between 0 and 1")
         limits = np.finfo(probabilities.dtype)
-        probabilities = np.maximum(probabilities, limits.smallest_subnormal)
         with np.errstate(over="ignore"):
-            return -targets * np.log(probabilities), np.maximum(-targets / probabilities, limits.min)
+            grad = np.maximum(-targets / np.maximum(probabilities, floor), limits.min)
+        return -targets * np.log(np.maximum(probabilities, limits.smallest_subnormal)), grad
+
+
+def _weights(name: str, given: Any) -> Any:
+    """Weights as a dict by label if they have labels, and otherwise as a tuple."""
+    if (by_label := validation.labelled(given)) is None:
+        return tuple(real(name, weight) for weight in np.ravel(given).tolist())
+    return {_label(label): real(name, weight) for label, weight in by_label.items()}
+
+
+def _label(label: Any) -> int | str:
+    return int(float(label)) if isinstance(label, Real | np.bool_) and float(label).is_integer() else str(label)
+
+
+def _by_position(name: str, weights: Mapping[Any, float], columns: list[str] | None) -> dict[int, float]:
+    """Labels that name columns of the targets, as those columns' numbers. Other labels must be numbers already."""
+    if columns and len(columns) > 1 and all(str(label) in columns for label in weights):
+        return {columns.index(str(label)): weight for label, weight in weights.items()}
+    if not all(isinstance(label, int) and label >= 0 for label in weights):
+        raise ValueError(
+            f"{name} has the labels {list(weights)}, which must be numbers from 0 or the names of y's columns "
+            f"({columns or 'it has none'}). Work it out from the same y that you train on."
+        )
+    return dict(weights)
 
 
 class CrossEntropy(LogLoss):
@@ -209,7 +240,8 @@ class CrossEntropy(LogLoss):
 
     Args:
         label_smoothing: The share of each target that is spread evenly over all classes.
-        class_weight: A weight for each class, as a list, or as a dict in which a missing class has 1.
+        class_weight: A weight for each class, as a list, or as a dict or a Series in which a missing class
+            has 1. Its labels are class numbers, or the column names of one-hot targets.
         from_logits: Whether the outputs are raw scores, with no `Softmax` applied.
 
     Examples:
@@ -222,13 +254,13 @@ class CrossEntropy(LogLoss):
 
     def __init__(self, *, label_smoothing: float = 0.0, class_weight: Any = None, from_logits: bool = False) -> None:
         self.label_smoothing = real("label_smoothing", label_smoothing, below=1)
-        if isinstance(class_weight, Mapping):
-            class_weight = {whole("A class", c, 0): real("class_weight", w) for c, w in class_weight.items()}
-        elif class_weight is not None:
-            class_weight = tuple(
-                real("class_weight", w) for w in validation.numeric_array("class_weight", class_weight)
-            )
-        self.class_weight, self.from_logits = class_weight, bool(from_logits)
+        self.class_weight = None if class_weight is None else _weights("class_weight", class_weight)
+        self.from_logits = bool(from_logits)
+
+    def for_columns(self, columns: list[str] | None) -> Self:
+        if not isinstance(self.class_weight, Mapping):
+            return self
+        return self.but(class_weight=_by_position("class_weight", self.class_weight, columns))
 
     def rows(self, outputs: np.ndarray, targets: np.ndarray) -> RowLosses:
         classes = outputs.shape[1]
@@ -239,7 +271,7 @@ class CrossEntropy(LogLoss):
         if not self.from_logits:
             if (np.abs(outputs.sum(axis=-1) - 1) > 1e-3).any():
                 raise self.not_probabilities("some rows of outputs do not sum to 1")
-            losses, grad = self.log_terms(outputs, targets)
+            losses, grad = self.log_terms(outputs, targets, inside(outputs))
             return _row_sums(losses), grad
         # --8<-- [start:joined]
         shifted = outputs - outputs.max(axis=-1, keepdims=True)
@@ -293,7 +325,8 @@ class BinaryCrossEntropy(LogLoss):
     Targets are between 0 and 1 and have the outputs' shape, so a row may have several labels.
 
     Args:
-        pos_weight: $w$, the weight of positive targets: one number, or one for each output.
+        pos_weight: $w$, the weight of positive targets: one number, or one for each output. A dict or a
+            Series is matched to the targets' column names or numbers.
         from_logits: Whether the outputs are raw scores, with no `Sigmoid` applied.
 
     Examples:
@@ -305,14 +338,26 @@ class BinaryCrossEntropy(LogLoss):
     activation = Sigmoid
 
     def __init__(self, *, pos_weight: Any = 1.0, from_logits: bool = False) -> None:
-        weights = tuple(real("pos_weight", weight) for weight in np.ravel(pos_weight).tolist())
-        self.pos_weight = weights[0] if len(weights) == 1 else weights
+        weights = _weights("pos_weight", pos_weight)
+        self.pos_weight = weights[0] if isinstance(weights, tuple) and len(weights) == 1 else weights
         self.from_logits = bool(from_logits)
+
+    def for_columns(self, columns: list[str] | None) -> Self:
+        if not isinstance(self.pos_weight, Mapping):
+            return self
+        if len(self.pos_weight) == len(columns or [None]) == 1:
+            return self.but(pos_weight=next(iter(self.pos_weight.values())))
+        weights = _by_position("pos_weight", self.pos_weight, columns)
+        count = len(columns or weights)
+        if max(weights, default=0) >= count:
+            raise ValueError(f"pos_weight needs a weight for each output, but its labels are {list(weights)}.")
+        return self.but(pos_weight=tuple(weights.get(number, 1.0) for number in range(count)))
 
     def rows(self, outputs: np.ndarray, targets: np.ndarray) -> RowLosses:
         yes, no = targets * np.array(self.pos_weight, outputs.dtype), 1 - targets
         if not self.from_logits:
-            (if_yes, yes_grad), (if_no, no_grad) = (self.log_terms(outputs, yes), self.log_terms(1 - outputs, no))
+            if_yes, yes_grad = self.log_terms(outputs, yes, inside(outputs))
+            if_no, no_grad = self.log_terms(1 - outputs, no, 1 - inside(outputs))
             return _mean_by_row(if_yes + if_no, yes_grad - no_grad)
         # -log(sigmoid(z)) = max(-z, 0) + log(1 + exp(-|z|)), in which nothing overflows.
         shared = np.log1p(np.exp(-np.abs(outputs)))

@@ -1,7 +1,8 @@
 """Scores of predictions. Each is `f(y_true, y_pred)`, and `fit` and `evaluate` take them by name.
 
 Classes may be given as numbers `(n,)`, as one-hot rows or scores `(n, classes)`, or as the probability of
-class 1 `(n, 1)`. Rows of booleans in `y_pred` mean several labels a row.
+class 1 `(n, 1)`. Rows of booleans in `y_pred` mean several labels a row. Masks, images and sequences count by
+position: `(n, ..., classes)` has a class at each, and an array of `y_true`'s shape a yes or no for each value.
 """
 
 from collections.abc import Callable, Iterable
@@ -15,14 +16,31 @@ Metric = str | Callable[[np.ndarray, np.ndarray], float]
 MAX_CLASSES = 10_000  # of a confusion matrix
 
 
-def _arrays(y_true: ArrayLike, y_pred: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+def _by_position(true: np.ndarray, predicted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Arrays of more than two axes with a row for each position."""
+    if max(true.ndim, predicted.ndim) < 3:
+        return true, predicted
+    classes = predicted.shape[-1]
+    if true.shape in (predicted.shape[:-1], (*predicted.shape[:-1], 1)):
+        return true.reshape(-1), predicted.reshape(-1, classes)
+    if true.shape not in (predicted.shape, (*predicted.shape, 1)):
+        return true, predicted
+    is_one_hot = predicted.dtype.kind == "f" and np.allclose(true.sum(axis=-1), 1, atol=1e-3)
+    return true.reshape(-1, classes if is_one_hot else 1), predicted.reshape(-1, classes if is_one_hot else 1)
+
+
+def _arrays(y_true: ArrayLike, y_pred: ArrayLike, by_position: bool = True) -> tuple[np.ndarray, np.ndarray]:
+    validation.check_same_order(y_true=y_true, y_pred=y_pred)
+    if sorted(validation.column_names(y_true) or ()) == sorted(validation.column_names(y_pred) or ()):
+        y_pred = validation.in_order("y_pred", y_pred, validation.column_names(y_true))
     true, predicted = validation.numeric_array("y_true", y_true), validation.numeric_array("y_pred", y_pred)
-    true_rows, predicted_rows = true.reshape(len(true), -1), predicted.reshape(len(predicted), -1)
+    validation.finite_range("y_true", true, source=y_true)
+    validation.finite_range("y_pred", predicted, source=y_pred)
+    true_rows, predicted_rows = _by_position(true, predicted) if by_position else (true, predicted)
+    true_rows, predicted_rows = true_rows.reshape(len(true_rows), -1), predicted_rows.reshape(len(predicted_rows), -1)
     widths = {true_rows.shape[1], predicted_rows.shape[1]}
     if len(true) != len(predicted) or len(widths - {1}) > 1:
         raise ValueError(f"y_true has shape {true.shape} but y_pred has shape {predicted.shape}.")
-    validation.finite_range("y_true", true)
-    validation.finite_range("y_pred", predicted)
     return true_rows, predicted_rows
 
 
@@ -132,7 +150,7 @@ def r2(y_true: ArrayLike, y_pred: ArrayLike) -> float:
         >>> r2([1, 2, 3], [1, 2, 4])
         0.5
     """
-    true, predicted = (array.astype(np.float64) for array in _arrays(y_true, y_pred))
+    true, predicted = (array.astype(np.float64) for array in _arrays(y_true, y_pred, by_position=False))
     if true.shape != predicted.shape:
         raise ValueError(f"y_true has shape {true.shape} but y_pred has shape {predicted.shape}.")
     missed, spread = ((true - predicted) ** 2).sum(0), ((true - true.mean(0)) ** 2).sum(0)

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from minidl.layers.base import Parameter
+from minidl.layers.base import Parameter, scales_of
+from minidl.notices import warn
 from minidl.packing import Memory, Pack
 from minidl.schedules import Schedule
 from minidl.settings import Configurable, real
@@ -43,13 +44,13 @@ class Optimizer(Configurable):
     slots: int = 0
 
     def __init__(self, lr: Rate = 1e-3, *, weight_decay: float = 0.0, clip_norm: float | None = None) -> None:
+        self.memory: dict[Parameter, Memory] = {}
         self.lr = lr
         self.weight_decay = real("weight_decay", weight_decay)
         self.clip_norm = None if clip_norm is None else real("clip_norm", clip_norm, positive=True)
         self.steps = 0
         self.steps_per_epoch: int | None = None
-        self.memory: dict[Parameter, Memory] = {}
-        self._packed: list[Parameter] = []
+        self._packed: Any = None
         self.packs: list[Pack] = []
 
     def update(self, weights: np.ndarray, grad: np.ndarray, state: Sequence[np.ndarray], lr: float, step: int) -> None:
@@ -65,13 +66,18 @@ class Optimizer(Configurable):
 
     def step(self, parameters: Iterable[Parameter]) -> None:
         """Update the parameters from their gradients, then clear the gradients."""
-        parameters = list(parameters)
-        packs = self.pack(parameters)
-        rate = self.rates(1)[0]
-        self.apply([(pack.blocks, rate * pack.lr_scale, pack.memories[0].steps + 1) for pack in packs])
-        for parameter in parameters:
-            if not parameter.lr_scale:
+        scales = scales_of(parameters)
+        self.warn_if_spent()
+        self.pack({parameter: scale for parameter, scale in scales.items() if scale})
+        self.step_packed()
+        for parameter, scale in scales.items():
+            if not scale:
                 parameter.grad[...] = 0
+
+    def step_packed(self) -> None:
+        """`step`, on the parameters that were last given to `pack`."""
+        rate = self.rates(1)[0]
+        self.apply([(pack.blocks, rate * pack.lr_scale, pack.memories[0].steps + 1) for pack in self.packs])
         self.advance(1)
 
     def apply(self, groups: list[tuple[list[list[np.ndarray]], Any, Any]]) -> None:
@@ -99,6 +105,8 @@ class Optimizer(Configurable):
         self._lr = lr if isinstance(lr, Schedule) else real("lr", lr)
         #: The steps taken along the schedule.
         self.position: float = 0
+        for memory in self.memory.values():
+            memory.place = 0, None
 
     def rates(self, count: int) -> list[float]:
         """The learning rates of the next `count` steps."""
@@ -106,23 +114,28 @@ class Optimizer(Configurable):
             return [self._lr(self.position + ahead, self.steps_per_epoch) for ahead in range(count)]
         return [self._lr] * count
 
-    def position_at(self, steps_per_epoch: int) -> float:
-        """The position for epochs of another length. A schedule in epochs stays as far along as it was."""
-        if isinstance(self._lr, Schedule) and self._lr.epochs and self.steps_per_epoch not in (None, steps_per_epoch):
-            return self.position * steps_per_epoch / (self.steps_per_epoch or 1)
-        return self.position
+    def position_for(self, parameters: Iterable[Parameter], steps_per_epoch: int | None) -> float:
+        """How far along the schedule the training of these parameters is: at 0 if it has trained none of them."""
+        known = [self.memory[parameter] for parameter in parameters if parameter in self.memory]
+        latest = max(known, key=lambda memory: memory.steps, default=None)
+        position, earlier = (latest.place or (self.position, self.steps_per_epoch)) if latest else (0, None)
+        if isinstance(self._lr, Schedule) and self._lr.epochs and earlier and steps_per_epoch not in (None, earlier):
+            return position * (steps_per_epoch or 1) / earlier  # it stays as many epochs along as it was
+        return position
 
-    def check_schedule(self, steps_per_epoch: int) -> None:
-        """Refuse to start on a schedule that has run down to nothing."""
-        schedule, position = self._lr, self.position_at(steps_per_epoch)
-        if isinstance(schedule, Schedule) and position >= schedule.length(steps_per_epoch):
-            rate = schedule(position, steps_per_epoch)
-            if rate < 5e-6 * schedule.lr:
-                raise ValueError(
-                    f"{schedule!r} has run its course and left a rate of {rate:.2g}, "
-                    "so nothing would be learned. "
-                    "Pass a new optimizer, or assign a new rate or schedule to model.optimizer.lr."
-                )
+    def why_spent(self, position: float, steps_per_epoch: int | None) -> str | None:
+        """What to tell the user if the schedule has run down to nothing by this position."""
+        if not isinstance(self._lr, Schedule) or not self._lr.is_spent(position, steps_per_epoch):
+            return None
+        return (
+            f"{self._lr!r} has run its course and left a rate of {self._lr(position, steps_per_epoch):.2g}, so nothing "
+            "more would be learned. Pass a new optimizer, or assign a new rate or schedule to model.optimizer.lr."
+        )
+
+    def warn_if_spent(self) -> None:
+        """For users' own loops, which minidl cannot end."""
+        if reason := self.why_spent(self.position, self.steps_per_epoch):
+            warn(reason)
 
     def until_flush(self, count: int) -> int:
         """How many of the next `count` steps may be taken before `advance` is called."""
@@ -132,34 +145,33 @@ class Optimizer(Configurable):
         """Count steps that were just taken on the packed parameters."""
         self.steps += count
         self.position += count
+        place = self.position, self.steps_per_epoch
         for pack in self.packs:
             for memory in pack.memories:
-                memory.steps += count
+                memory.steps, memory.place = memory.steps + count, place
             if self.slots and self.steps % FLUSH_EVERY == 0:
                 limits, state = np.finfo(pack.flat.dtype), pack.flat[2:]
                 state *= np.abs(state) > limits.tiny / limits.eps
 
-    def has_packed(self, parameters: list[Parameter]) -> bool:
+    def has_packed(self, scales: dict[Parameter, float]) -> bool:
         """Whether `packs` holds just these parameters, and is not stale."""
-        return parameters == self._packed and all(pack.is_current() for pack in self.packs)
+        return (scales, self.slots) == self._packed and all(pack.is_current() for pack in self.packs)
 
-    def pack(self, parameters: Iterable[Parameter]) -> list[Pack]:
-        """The packs for those of these parameters that are not frozen, made again only when stale."""
-        moving = [parameter for parameter in dict.fromkeys(parameters) if parameter.lr_scale != 0]
-        if self.has_packed(moving):
-            return self.packs
+    def pack(self, scales: dict[Parameter, float]) -> None:
+        """Make `packs` hold these parameters, whose updates are multiplied by these scales."""
+        if self.has_packed(scales):
+            return
         groups: dict[tuple[Any, ...], list[Parameter]] = {}
-        for parameter in moving:
+        for parameter, scale in scales.items():
             memory = self.memory.setdefault(parameter, Memory([]))
-            memory.arrays += [np.zeros_like(parameter.grad) for _ in range(self.slots - len(memory.arrays))]
-            key = parameter.lr_scale, parameter.grad.dtype, memory.steps, len(memory.arrays)
-            groups.setdefault(key, []).append(parameter)
-        self.packs = [Pack(group, [self.memory[p] for p in group]) for group in groups.values()]
-        self._packed = moving
-        return self.packs
+            spare = [np.zeros_like(parameter.grad) for _ in range(self.slots - len(memory.arrays))]
+            memory.arrays = [*memory.arrays, *spare][: self.slots]
+            groups.setdefault((scale, parameter.grad.dtype, memory.steps), []).append(parameter)
+        self.packs = [Pack(group, [self.memory[p] for p in group], key[0]) for key, group in groups.items()]
+        self._packed = dict(scales), self.slots
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_packed": [], "packs": []}  # copies of views would no longer be views
+        return vars(self) | {"_packed": None, "packs": []}  # copies of views would no longer be views
 
 
 class SGD(Optimizer):

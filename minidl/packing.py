@@ -18,14 +18,16 @@ class Memory:
 
     arrays: list[np.ndarray]
     steps: int = 0
+    #: The optimizer's `position` and `steps_per_epoch` after its last step on this parameter.
+    place: tuple[float, int | None] | None = None
 
 
 class Pack:
     """Parameters that are updated alike. Their values, gradients and memories become views of `flat`."""
 
-    def __init__(self, parameters: Sequence[Parameter], memories: Sequence[Memory]) -> None:
+    def __init__(self, parameters: Sequence[Parameter], memories: Sequence[Memory], lr_scale: float) -> None:
         self.parameters, self.memories = parameters, memories
-        self.lr_scale, self.dtype = parameters[0].lr_scale, parameters[0].grad.dtype
+        self.lr_scale, self.dtype = lr_scale, parameters[0].grad.dtype
         rooms = (-(-parameter.value.size // ALIGNMENT) * ALIGNMENT for parameter in parameters)
         *self.starts, self.size = itertools.accumulate(rooms, initial=0)
         #: Rows of weights, gradients, and each of the optimizer's arrays.
@@ -50,7 +52,5 @@ class Pack:
         return {p: row[start : start + p.value.size].reshape(p.value.shape) for p, start in places}
 
     def is_current(self) -> bool:
-        """False once a parameter was rescaled, or given another array by a user or by another optimizer."""
-        return all(
-            p.value is value and p.grad is grad and p.lr_scale == self.lr_scale for p, value, grad in self._bound
-        )
+        """False once a parameter was given another array, by a user or by another optimizer."""
+        return all(p.value is value and p.grad is grad for p, value, grad in self._bound)

@@ -12,7 +12,7 @@ from minidl.layers.activations import Softmax
 from minidl.layers.base import substituted
 from minidl.layers.containers import Chain
 from minidl.losses import BinaryCrossEntropy, CrossEntropy, LogLoss, Loss
-from minidl.rewrites import crop_unread_pixels, flattened, pool_before_relu
+from minidl.rewrites import crop_unread_pixels, flattened, pool_before_relu, skip_centring
 from minidl.settings import Shape
 
 
@@ -33,7 +33,7 @@ def join_head(layers: list[Layer], loss: Loss) -> tuple[list[Layer], Layer | Non
         raise loss.not_probabilities("the model ends in Dense")
     has_known_formula = loss.by_rows and type(loss).rows in (CrossEntropy.rows, BinaryCrossEntropy.rows)
     if not loss.from_logits and last is loss.activation and has_known_formula:
-        return layers[:-1], layers[-1], loss.on_logits()
+        return layers[:-1], layers[-1], loss.but(from_logits=True)
     return layers, None, loss
 
 
@@ -44,6 +44,7 @@ class Plan:
         learners: The parameters whose gradients are wanted. Layers before the first of them get no
             backward pass. None for no backward pass at all.
         with_outputs: Whether `run` returns the outputs as well as the losses.
+        centred: Whether the rows come with the first layer's mean already taken off.
     """
 
     def __init__(
@@ -55,17 +56,21 @@ class Plan:
         learners: list[Parameter] | None = None,
         training: bool = False,
         with_outputs: bool = True,
+        centred: bool = False,
     ) -> None:
+        for parameter in model.state():
+            parameter.conform(model.dtype or parameter.grad.dtype)
         layers = list(flattened(model))
+        if centred:
+            skip_centring(layers)
         pool_before_relu(layers)
         crop_unread_pixels(layers, input_shape)
         self.head, self.loss, self._given_loss = None, loss, loss
         if loss is not None:
             layers, self.head, self.loss = join_head(layers, loss)
         self.input_shape, self.training, self.with_outputs = input_shape, training, with_outputs
-        self.learners, self.state = learners or [], model.state()
-        for parameter in self.state:
-            parameter.conform()
+        self.learners, self.state = learners or [], Chain(layers).state()
+        self.scales: dict[Parameter, float] = {}
         learning = set(self.learners)
         first = next((i for i, layer in enumerate(layers) if learning.intersection(layer.state())), len(layers))
         self.fixed, self.learning = Chain(layers[:first]), Chain(layers[first:])

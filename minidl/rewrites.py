@@ -6,6 +6,7 @@ import numpy as np
 
 from minidl import ops
 from minidl.layers import GELU, Context, Layer, LeakyReLU, MaxPool2D, ReLU, Residual, Sigmoid, Tanh
+from minidl.layers.base import Parameter, substituted
 from minidl.layers.containers import Chain
 from minidl.layers.windows import Windowed
 from minidl.settings import Pair, Shape, pair
@@ -20,6 +21,14 @@ def flattened(layer: Layer, frozen: bool = False) -> Iterator[Layer]:
             yield from flattened(inner, frozen or layer.lr_scale == 0)
     else:
         yield Chain([layer], lr_scale=0) if frozen and layer.state() else layer
+
+
+def skip_centring(layers: list[Layer]) -> None:
+    """Give the first layer with weights, a `Standardize`, a mean of 0."""
+    place, layer = next((place, layer) for place, layer in enumerate(layers) if layer.state())
+    mean, *others = layer.state()
+    zero = Parameter(np.zeros_like(mean.value), trainable=False)
+    layers[place] = substituted(layer, {mean: zero} | {other: other for other in others})
 
 
 def pool_before_relu(layers: list[Layer]) -> None:

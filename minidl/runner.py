@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import threading
 from collections.abc import Callable
@@ -22,7 +21,6 @@ from minidl.settings import whole
 # The activations of one chunk: few enough for the cache, and enough to hide Python's cost, if there is any.
 CHUNK_VALUES, REPLAYED_CHUNK_VALUES = 600_000, 240_000
 MOST_LANES = 8
-SMALL_STEP = 10_000_000  # multiplications, roughly
 
 
 class Results:
@@ -52,6 +50,7 @@ class Runner:
         self._replay = ops.recorder().StepReplay(plan, Context) if self.compiled and plan.training else None
         # A chunk reads all the weights, so it must be worth that; and NumPy's images need long runs of rows.
         self._weights = sum(parameter.value.size for parameter in plan.state)
+        self._largest = max((parameter.value.size for parameter in plan.state), default=0)
         run = 8 if self.compiled else min(64, 4_000_000 / plan.row_values)
         self._fewest_rows = max(4 * self._weights / plan.row_values, run)
 
@@ -82,7 +81,7 @@ class Runner:
         if is_one_piece and count * self.plan.row_values > 8 * CHUNK_VALUES and (halves := self.plan.split()):
             # A layer that must see all the rows at once need not make its neighbours hold them all too.
             front, rest = (Runner(plan, ops.compiled(data.dtype)) for plan in halves)
-            (between,) = front.infer(Data(data.dtype, data.x, data.x_range), rows)
+            (between,) = front.infer(Data(data.dtype, data.x, data.x_range, centring=data.centring), rows)
             targets = data.targets if rows is None or data.targets is None else data.targets[rows]
             return rest.infer(Data(data.dtype, between, data.x_range, targets))
         chunks = self._chunks(count) if batch_size is None else _slices(count, whole("batch_size", batch_size))
@@ -100,8 +99,9 @@ class Runner:
             with ops.single_threaded_blas:  # even for one chunk: BLAS rounds differently on more threads
                 ops.in_parallel(infer_chunk, len(chunks))
         else:
-            for index in range(len(chunks)):
-                infer_chunk(index)
+            with ops.blas_threads_for(chunks[0].stop * self._largest):
+                for index in range(len(chunks)):
+                    infer_chunk(index)
         return results.arrays
 
     def train(
@@ -112,12 +112,10 @@ class Runner:
         if self._replay and self._replay.suits(lanes := self._lanes(size, is_replayed=True), optimizer):
             return self._replay.train(data, batches, lanes, optimizer, rng)
         results, lanes = Results(batches.size), self._lanes(size)
-        # BLAS's threads gain little on a small step, and stall it badly when the machine is busy.
-        is_small = size * (self._weights + 10 * self.plan.row_values) < SMALL_STEP
-        with ops.single_threaded_blas if len(lanes) > 1 or is_small else contextlib.nullcontext():
+        with ops.single_threaded_blas if len(lanes) > 1 else ops.blas_threads_for(size * self._largest):
             for step, shares in enumerate(data.shares(batches)):
                 self.accumulate(data, batches[step], shares, rng, results, step * size, lanes)
-                optimizer.step(self.plan.learners)
+                optimizer.step_packed()
         return results.arrays
 
     def accumulate(

@@ -41,28 +41,37 @@ class Runners:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Runners, ()
 
-    def inference(self, model: Sequential, loss: Loss | None = None, with_outputs: bool = True) -> Runner:
+    def inference(self, model: Sequential, data: Data, loss: Loss | None = None, with_outputs: bool = True) -> Runner:
         """The runner for `predict`, or with a loss for `evaluate`."""
-        return self._get(model, loss, False, with_outputs)
+        return self._get(model, data, loss, False, with_outputs)
 
-    def training(self, model: Sequential, loss: Loss, with_outputs: bool) -> Runner:
+    def training(self, model: Sequential, data: Data, loss: Loss, with_outputs: bool) -> Runner:
         """The runner for `fit` and `train_step`."""
-        return self._get(model, loss, True, with_outputs)
+        return self._get(model, data, loss, True, with_outputs)
 
-    def _get(self, model: Sequential, loss: Loss | None, training: bool, with_outputs: bool) -> Runner:
-        compiled = ops.compiled(model.dtype)
-        key, own = (loss is None, training, with_outputs, compiled), (model.layers, model.lr_scale, loss)
+    def _get(self, model: Sequential, data: Data, loss: Loss | None, training: bool, with_outputs: bool) -> Runner:
+        compiled, centred = ops.compiled(model.dtype), data.centring is not None
+        key = loss is None, training, with_outputs, compiled, centred
+        own = model.layers, model.lr_scale, loss, data.columns
         kept = self.kept.get(key)
         if kept and kept[0] == own and kept[1].matches():
             return kept[2]
         assert model.input_shape is not None
-        parameters = model.parameters()
-        learners = [parameter for parameter in parameters if parameter.lr_scale] if training else None
-        plan = Plan(model, model.input_shape, loss, learners=learners, training=training, with_outputs=with_outputs)
+        scales = {parameter: scale for parameter, scale in model.scales().items() if scale and training}
+        plan = Plan(
+            model,
+            model.input_shape,
+            loss and loss.for_columns(data.columns),
+            learners=list(scales),
+            training=training,
+            with_outputs=with_outputs,
+            centred=centred,
+        )
+        plan.scales = scales
         runner = Runner(plan, compiled)
         # A user's layer may change in ways that a fingerprint cannot see, such as a list that grows.
         if all(layer.built_in for layer in model.walk()):
-            watched = [*itertools.islice(model.walk(), 1, None), *plan.state, *([loss] if loss else [])]
+            watched = [*itertools.islice(model.walk(), 1, None), *model.state(), *([loss] if loss else [])]
             self.kept[key] = own, Fingerprint(watched), runner
         return runner
 
@@ -70,9 +79,18 @@ class Runners:
 def gradients_of(model: Sequential, data: Data, loss: Loss, training: bool) -> list[np.ndarray]:
     """Every parameter's gradient over all the data, found on stand-ins that leave the model alone."""
     assert model.input_shape is not None
-    plan = Plan(model, model.input_shape, loss, learners=model.parameters(), training=training, with_outputs=False)
+    plan = Plan(
+        model,
+        model.input_shape,
+        loss.for_columns(data.columns),
+        learners=list(model.parameters()),
+        training=training,
+        with_outputs=False,
+        centred=data.centring is not None,
+    )
     plan = plan.with_arrays(lambda parameter: (parameter.value.copy(), np.zeros_like(parameter.grad)))
     rows = np.arange(len(data.x))
+    data.weigh_against(rows)
     with ops.single_threaded_blas:
         runner = Runner(plan, ops.compiled(model.dtype))
         runner.accumulate(data, rows, data.shares(rows[None])[0], copy.deepcopy(model.rng), Results(len(rows)))

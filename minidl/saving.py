@@ -7,19 +7,29 @@ from pathlib import Path
 
 import numpy as np
 
-from minidl.blueprint import Tensors
+from minidl.blueprint import NotHereError, Tensors
 from minidl.description import describe, rebuild
 from minidl.files import write_atomically
 from minidl.sequential import Sequential
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_HEADER_BYTES = 16 << 20
 
 
 def save(model: Sequential, path: str | os.PathLike[str]) -> None:
     """Write `model` to `path`."""
+    write_atomically(path, to_bytes(*checked_description(model)))
+
+
+def checked_description(model: Sequential) -> tuple[str, Tensors]:
+    """The model as JSON and arrays, provided that `load` could make it again from them."""
     description, tensors = describe(model)
-    write_atomically(path, to_bytes(json.dumps(description, allow_nan=False), tensors))
+    try:
+        text = json.dumps(description, allow_nan=False)
+        rebuild(json.loads(text), dict(tensors))
+    except Exception as error:
+        raise ValueError(f"The model was not saved, because its file would not load: {error}") from error
+    return text, tensors
 
 
 def load(path: str | os.PathLike[str]) -> Sequential:
@@ -43,7 +53,8 @@ def load(path: str | os.PathLike[str]) -> Sequential:
     except OSError:
         raise
     except ValueError as error:
-        raise ValueError(f"Cannot load {path}: {str(error).rstrip('.')}.") from error
+        kind = NotHereError if isinstance(error, NotHereError) else ValueError
+        raise kind(f"Cannot load {path}: {str(error).rstrip('.')}.") from error
     except Exception as error:  # a wrong type or a missing entry, anywhere in the description
         raise ValueError(f"Cannot load {path}: it is damaged, or does not fit its classes ({error!r}).") from error
 
@@ -79,14 +90,18 @@ def read(path: Path) -> tuple[str, Tensors]:
         raise ValueError(f"it is damaged or cut short ({error})") from error
     if _digest(metadata["model"], tensors) != metadata["digest"]:
         raise ValueError("it is damaged: its contents do not match their digest")
+    if metadata["version"] == "1":  # its Standardize kept no remainder
+        for layer in [name.removesuffix("rows_seen") for name in tensors if name.endswith(".rows_seen")]:
+            if layer + "spread" in tensors:
+                tensors[layer + "remainder"] = np.zeros_like(tensors[layer + "spread"])
     return metadata["model"], tensors
 
 
 def _check_format(metadata: dict[str, str]) -> None:
     if metadata.get("format") != "minidl":
         raise ValueError("it is a safetensors file, but not one that minidl wrote")
-    if metadata["version"] != str(FORMAT_VERSION):
-        raise ValueError(
+    if metadata["version"] not in map(str, range(1, FORMAT_VERSION + 1)):
+        raise NotHereError(
             f"it has format version {metadata['version'][:20]}, and this minidl reads up to "
             f"{FORMAT_VERSION}. Upgrade to a newer minidl"
         )

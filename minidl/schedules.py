@@ -38,6 +38,12 @@ class Schedule(Configurable):
             raise ValueError(f"{self!r} counts epochs, which only fit knows. In your own loop, give it steps=.")
         return self.epochs * steps_per_epoch
 
+    def is_spent(self, step: float, steps_per_epoch: int | None = None) -> bool:
+        """Whether the schedule is over, and has left a rate of almost nothing for good."""
+        length = self.length(steps_per_epoch)
+        ahead = (step + length * part // 7 for part in range(8))  # one that cycles will rise again
+        return step >= length and all(self.rate(each, length) < 5e-6 * self.lr for each in ahead)
+
     def __call__(self, step: float, steps_per_epoch: int | None = None) -> float:
         return float(self.rate(step, self.length(steps_per_epoch)))
 
@@ -89,7 +95,15 @@ class OneCycle(Schedule):
         self, peak: float, *, warmup: float = 0.3, epochs: int | None = None, steps: int | None = None
     ) -> None:
         super().__init__(real("peak", peak, positive=True), epochs=epochs, steps=steps)
-        self.peak, self.warmup = self.lr, real("warmup", warmup, below=1)
+        self.warmup = real("warmup", warmup, below=1)
+
+    @property
+    def peak(self) -> float:
+        return self.lr
+
+    @peak.setter
+    def peak(self, peak: float) -> None:
+        self.lr = peak
 
     def rate(self, step: float, length: int) -> float:
         top = max(self.warmup * length - 1, 0)

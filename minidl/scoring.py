@@ -4,16 +4,19 @@ from collections.abc import Callable
 
 import numpy as np
 
-from minidl import metrics
+from minidl import metrics, validation
 from minidl.intake import Data, Rows
 from minidl.losses import BinaryCrossEntropy, LogLoss, Loss
 
 Metrics = dict[str, Callable[..., float]]
 
 
-def metrics_for(loss: Loss, asked: Metrics) -> Metrics:
-    """The metrics that were asked for, after accuracy if the loss is a cross-entropy."""
-    return {"accuracy": metrics.accuracy} | asked if isinstance(loss, LogLoss) else asked
+def metrics_for(loss: Loss, asked: Metrics, data: Data) -> Metrics:
+    """The metrics that were asked for, after accuracy if the loss is a cross-entropy and there is a right answer."""
+    assert data.targets is not None
+    pieces = (data.targets[rows] for rows in validation.blocks(data.targets))
+    is_graded = isinstance(loss, BinaryCrossEntropy) and any(((piece > 0) & (piece < 1)).any() for piece in pieces)
+    return {"accuracy": metrics.accuracy} | asked if isinstance(loss, LogLoss) and not is_graded else asked
 
 
 def mean_loss(data: Data, rows: Rows, losses: np.ndarray) -> float:

@@ -10,14 +10,14 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from minidl import adapting, building, intake, scoring, summary, training, validation
+from minidl import adapting, building, intake, ops, reuse, scoring, summary, training, validation
 from minidl import metrics as metric_functions
 from minidl.callbacks import Callback
 from minidl.history import History, html_table
 from minidl.intake import Data, Seen
 from minidl.layers import Context, Layer, Parameter, Standardize
+from minidl.layers.activations import Sigmoid, Softmax, inside
 from minidl.layers.containers import Chain
-from minidl.layers.normalization import Counter
 from minidl.losses import LogLoss, Loss
 from minidl.metrics import Metric
 from minidl.optimizers import Optimizer
@@ -29,8 +29,9 @@ from minidl.settings import Shape, instance, whole
 class Sequential(Chain):
     """A model: layers applied one after another. It is a `Layer` itself, so models nest.
 
-    It has `len`, indexing and iteration. A slice is a `Sequential` that shares the layers, and layers that
-    are built keep their weights in a new model.
+    It has `len`, indexing and iteration. A slice is a `Sequential` that shares the layers, and assigning to
+    its `lr_scale` sets theirs. Layers that are built keep their weights in a new model, so exactly the layers
+    of a trained model are refused for another.
 
     Args:
         layers: The layers, in order.
@@ -54,6 +55,9 @@ class Sequential(Chain):
         [0, 1, 1, 0]
     """
 
+    #: Whether it stands for a part of another model.
+    _is_slice = False
+
     def __init__(
         self,
         layers: Iterable[Layer],
@@ -66,6 +70,7 @@ class Sequential(Chain):
         lr_scale: float = 1.0,
     ) -> None:
         super().__init__(layers, lr_scale=lr_scale)
+        reuse.check_not_trained_as_another(self)
         if not any(dtype == name or dtype is getattr(np, name) for name in ("float32", "float64")):
             raise ValueError(f'dtype must be "float32" or "float64", but it is {dtype!r}.')
         self.dtype = np.dtype(dtype)
@@ -77,13 +82,20 @@ class Sequential(Chain):
         self.history, self.stop_training = History(), False
         self.input_shape: Shape | None = None
         first = self.layers[0] if self.layers else None
-        self.seen: Seen = (
-            Seen(first.seen.columns, None, first.seen.x_range) if isinstance(first, Sequential) else Seen()
-        )
+        self.seen: Seen = first.seen.of_inputs() if isinstance(first, Sequential) else Seen()
         self.runners = Runners()
         if input_shape is not None:
             sizes = input_shape if isinstance(input_shape, Sequence) else [input_shape]
             self.build_for(tuple(whole("Each size in input_shape (no batch axis)", size) for size in sizes))
+
+    def _checked(self, name: str, value: Any) -> Any:
+        if name in ("seed", "dtype", "input_shape"):
+            raise ValueError(f"A model's {name} cannot be assigned. Pass it to Sequential.")
+        if name == "lr_scale" and (self._is_slice or self.passes_scale_on):
+            for layer in self.layers:
+                layer.lr_scale = value
+            self.passes_scale_on = True
+        return getattr(Sequential(**{"layers": (), name: value}), name)
 
     def fit(
         self,
@@ -124,52 +136,65 @@ class Sequential(Chain):
         loss = self._required("loss", loss, Loss)
         optimizer = self._required("optimizer", optimizer, Optimizer)
         asked = self.metrics if metrics is None else metric_functions.named(metrics)
-        wanted, epochs = scoring.metrics_for(loss, asked), whole("epochs", epochs)
+        epochs = whole("epochs", epochs)
         listed = callbacks if isinstance(callbacks, Iterable) else [callbacks] if callbacks else []
         hooks = [instance("A callback", callback, Callback) for callback in listed]
         with building.undone_on_error(self):
-            seen = self.seen.with_names(x, y)
-            data = intake.examples(self, x, y, sample_weight, loss, seen)
-            seen = seen.with_split(shuffle, self.rng) if validation_split else seen
+            seen = self.seen.with_names(x, y, self)
+            data = self._training_data(x, y, sample_weight, loss, seen)
+            wanted = scoring.metrics_for(loss, asked, data)
+            seen = seen.with_split(shuffle) if validation_split else seen
             rows, held = intake.hold_out(self, data, validation_data, validation_split, loss, seen)
+            data.weigh_against(rows)
             size = len(rows) if batch_size is None else min(whole("batch_size", batch_size), len(rows))
-            plan = self.runners.training(self, loss, bool(wanted)).plan
+            plan = self.runners.training(self, data, loss, bool(wanted)).plan
             if (isinstance(plan.loss, LogLoss) and not plan.loss.from_logits) or (plan.mixes_rows and size < 2):
                 gradients_of(self, data.subset(rows[:size][:32]), loss, True)  # only a trial can refuse these
             runs = training.batch_runs(len(rows), size, plan.mixes_rows)
             steps_per_epoch = sum(steps for steps, _ in runs)
-            optimizer.check_schedule(steps_per_epoch)
+            position = optimizer.position_for(self.state(), steps_per_epoch)
+            if spent := optimizer.why_spent(position, steps_per_epoch):
+                raise ValueError(spent)
             names = [side + name for side in (["", "val_"] if held else [""]) for name in ("loss", *wanted)]
             for callback in hooks:
                 callback.check(self, names)
 
         # Nothing was refused, so the model may now change.
         self.loss, self.optimizer, self.metrics, self.seen = loss, optimizer, asked, seen.with_range(data)
-        optimizer.position = optimizer.position_at(steps_per_epoch)
-        optimizer.steps_per_epoch = steps_per_epoch
+        optimizer.position, optimizer.steps_per_epoch = position, steps_per_epoch
         adapting.adapt(self, data, rows)
+        reuse.note_trained(self)
 
-        def validate() -> dict[str, float]:
-            figures = self._figures(*held, self.loss or loss, wanted) if held else {}
-            return {f"val_{name}": value for name, value in figures.items()}
+        def score(model: Sequential, held_out: bool) -> dict[str, float]:
+            measure, (given, chosen) = self.loss or loss, (held or (None, None)) if held_out else (data, rows)
+            if given is not None and model is not self:
+                if isinstance(measure, LogLoss) and isinstance(model.loss, LogLoss):
+                    measure = measure.but(from_logits=model.loss.from_logits)
+                arguments: Any = (x, y, sample_weight) if given is data else [*(validation_data or ()), None][:3]
+                given = intake.examples(model, arguments[0], arguments[1], arguments[2], measure, model.seen)
+            return {} if given is None else model._figures(given, chosen, measure, wanted)
 
         progress = Progress(self.history.epochs + 1, epochs, steps_per_epoch, verbose)
         shuffle = shuffle and steps_per_epoch > 1
-        return training.Fit(self, data, rows, runs, shuffle, validate, wanted, hooks, progress).train(epochs)
+        return training.Fit(self, data, rows, runs, shuffle, score, wanted, hooks, progress).train(epochs)
 
     def train_step(self, x: ArrayLike, y: ArrayLike, *, sample_weight: ArrayLike | None = None) -> float:
         """Make one update on this batch with `self.loss` and `self.optimizer`. Returns the loss before it."""
         loss, optimizer = self._required("loss", None, Loss), self._required("optimizer", None, Optimizer)
-        seen = self.seen.with_names(x, y)
+        seen = self.seen.with_names(x, y, self)
         with building.undone_on_error(self):
-            data = intake.examples(self, x, y, sample_weight, loss, seen)
-            layers = self.runners.training(self, loss, False).plan.every_layer
+            data = self._training_data(x, y, sample_weight, loss, seen)
+            layers = self.runners.training(self, data, loss, False).plan.every_layer
             if any(isinstance(layer, Standardize) and not layer.adapted for layer in layers):
                 raise ValueError("Standardize has not seen the data yet: call its .adapt(x) first.")
             rows = np.arange(len(data.x))
+            data.weigh_against(rows)
+            optimizer.warn_if_spent()
             results = training.take_steps(self, data, rows[None], with_outputs=False)
         if results is None:
             raise training.DivergenceError.at(f"step {optimizer.steps + 1}")
+        if self.seen.x_range is None or optimizer.steps == 1:
+            reuse.note_trained(self)
         self.seen = seen.with_range(data)
         return scoring.mean_loss(data, rows, results[0])
 
@@ -188,7 +213,7 @@ class Sequential(Chain):
         asked = self.metrics if metrics is None else metric_functions.named(metrics)
         with building.undone_on_error(self):
             data = intake.examples(self, x, y, sample_weight, loss, self.seen)
-            return self._figures(data, None, loss, scoring.metrics_for(loss, asked), batch_size)
+            return self._figures(data, None, loss, scoring.metrics_for(loss, asked, data), batch_size)
 
     def predict(self, x: ArrayLike, *, batch_size: int | None = None) -> np.ndarray:
         """The outputs, `(n, ...)`, in a new array. Several threads may call this at once.
@@ -197,15 +222,15 @@ class Sequential(Chain):
         a model with a layer that is not `rowwise`.
         """
         data = intake.inputs(self, x, self.seen)
-        return self.runners.inference(self).infer(data, None, batch_size)[0]
+        return self.runners.inference(self, data).infer(data, None, batch_size)[0]
 
     def activations(self, x: ArrayLike) -> list[np.ndarray]:
         """Each layer's output for `x`, as in `predict`."""
         data, ctx = intake.inputs(self, x, self.seen), Context(rng=0)
-        outputs = [data.take(data.x, slice(None))]
+        outputs = [data.for_layers(slice(None))]
         for position, layer in enumerate(self.layers):
             outputs.append(np.array(layer.forward(outputs[-1], ctx.child(position, layer)), order="C"))
-        return outputs[1:]
+        return [output.astype(self.dtype, copy=False) for output in outputs[1:]]
 
     def gradients(
         self,
@@ -232,14 +257,40 @@ class Sequential(Chain):
 
     def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
         """The outputs for a batch, keeping in `ctx` what `backward` needs."""
-        if not ctx.is_nested:
-            data = intake.inputs(self, x, self.seen)
-            x = data.take(data.x, slice(None))
-        return super().forward(x, ctx)
+        if ctx.is_nested:
+            return super().forward(x, ctx)
+        data = intake.inputs(self, x, self.seen)
+        ctx.forward_passes += 1
+        ctx.multiplications = len(data.x) * max((np.size(each.value) for each in self.state()), default=0)
+        with ops.blas_threads_for(ctx.multiplications):
+            return super().forward(data.for_layers(slice(None)), ctx)
+
+    def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
+        """Add to the gradients of the parameters that are not frozen, and return the input's gradient."""
+        if ctx.is_nested:
+            return super().backward(grad, ctx)
+        if ctx.forward_passes > 1:
+            raise ValueError(
+                f"This context has been through {ctx.forward_passes} forward passes, and keeps only the last. "
+                "Give each forward pass a context of its own: ctx = model.context()."
+            )
+        ctx.forward_passes = 0
+        last, last_ctx = self, ctx
+        while isinstance(last, Sequential) and last.layers:
+            last, last_ctx = last[-1], last_ctx.child(len(last) - 1, last[-1])  # type: ignore[assignment]
+        if type(last) in (Sigmoid, Softmax) and hasattr(last_ctx, "y"):
+            last_ctx.y = inside(last_ctx.y)  # as the loss did, or the most wrong outputs would teach nothing
+        scales = self.note_scales()
+        frozen = {each: each.grad.copy() for each in self.state() if not scales.get(each)}
+        with ops.blas_threads_for(getattr(ctx, "multiplications", 0)):
+            input_grad = super().backward(grad, ctx)
+        for parameter, before in frozen.items():
+            parameter.grad[...] = before
+        return input_grad
 
     def get_weights(self) -> list[np.ndarray]:
         """Copies of the weights and running statistics, in layer order and in Keras's layouts."""
-        return [parameter.value.copy() for parameter in self._weights()]
+        return [parameter.read() for parameter in self._weights()]
 
     def set_weights(self, arrays: Iterable[ArrayLike]) -> None:
         """Copy in arrays like those of `get_weights`. If any is wrong, nothing changes."""
@@ -254,7 +305,7 @@ class Sequential(Chain):
         for i, array in enumerate(given):
             validation.finite_range(f"arrays[{i}]", np.atleast_1d(array), self.dtype)
         for parameter, array in zip(parameters, [array.copy() for array in given], strict=True):
-            parameter.value[...] = array
+            parameter.write(array)
         for layer in self.walk():
             layer.weights_were_set()
 
@@ -270,17 +321,20 @@ class Sequential(Chain):
 
     def copy(self) -> Sequential:
         """An independent model with the same weights, optimizer state and random state."""
-        return copy.deepcopy(self)
+        twin = copy.deepcopy(self)
+        vars(twin).pop("_is_slice", None)
+        return twin
 
     def build_for(self, input_shape: Shape) -> None:
         """Build the layers for rows of this shape. If they do not fit it, none is left half built."""
         with building.undone_on_error(self):
             if self.input_shape is None:
                 self.prepare(input_shape, self.rng, self.dtype)
+                self.note_scales()
 
     def prepare(self, input_shape: Shape, rng: np.random.Generator, dtype: DTypeLike | None = None) -> Shape:
         shape = super().prepare(input_shape, rng, dtype)
-        self.input_shape = input_shape if self.input_shape is None else self.input_shape
+        vars(self)["input_shape"] = input_shape if self.input_shape is None else self.input_shape
         return shape
 
     def saved_settings(self) -> dict[str, Any]:
@@ -292,7 +346,14 @@ class Sequential(Chain):
     def _weights(self) -> list[Parameter]:
         if not all(layer.built for layer in self.layers):
             raise ValueError("The model has no weights yet. Give it input_shape=, or call fit or predict first.")
-        return [parameter for parameter in self.state() if not isinstance(parameter, Counter)]
+        return [parameter for parameter in self.state() if parameter.is_weight]
+
+    def _training_data(self, x: Any, y: Any, sample_weight: Any, loss: Loss, seen: Seen) -> Data:
+        if seen.x_range is None and not self._is_slice:
+            reuse.check_not_trained_as_another(self)
+        data = intake.examples(self, x, y, sample_weight, loss, seen)
+        intake.check_fit_to_learn(self, data, seen)
+        return data
 
     def _required(self, name: str, given: Any, kind: type) -> Any:
         value = getattr(self, name) if given is None else given
@@ -305,7 +366,7 @@ class Sequential(Chain):
         self, data: Data, rows: np.ndarray | None, loss: Loss, wanted: scoring.Metrics, batch_size: int | None = None
     ) -> dict[str, float]:
         with np.errstate(all="ignore"):  # a loss that overflows is reported as such
-            results = self.runners.inference(self, loss, bool(wanted)).infer(data, rows, batch_size)
+            results = self.runners.inference(self, data, loss, bool(wanted)).infer(data, rows, batch_size)
         return scoring.figures(data, slice(None) if rows is None else rows, results, loss, wanted)
 
     def __len__(self) -> int:
@@ -321,12 +382,12 @@ class Sequential(Chain):
     def __getitem__(self, index: int | slice) -> Layer:
         if not isinstance(index, slice):
             return self.layers[index]
-        part = Sequential(self.layers[index], seed=self.seed, dtype=self.dtype, lr_scale=self.lr_scale)
+        part = Sequential([], seed=self.seed, dtype=self.dtype, lr_scale=self.lr_scale)
+        vars(part).update(layers=self.layers[index], _is_slice=True)
         start, _, step = index.indices(len(self))
         if self.input_shape is not None and step == 1:
-            part.build_for(Chain(self.layers[:start]).output_shape(self.input_shape))
-        if start == 0:
-            part.seen = Seen(self.seen.columns, None, self.seen.x_range)
+            part.prepare(Chain(self.layers[:start]).output_shape(self.input_shape), part.rng, part.dtype)
+        part.seen = self.seen.of_inputs() if start == 0 else Seen(split=self.seen.split)
         return part
 
     def __repr__(self) -> str:

@@ -9,6 +9,8 @@ from typing import Any, ClassVar
 
 Shape = tuple[int, ...]
 Pair = tuple[int, int]
+#: Settings under other frameworks' names, which would be accepted and then ignored.
+_HABITS = {"learning_rate": "lr", "requires_grad": "trainable", "frozen": "trainable", "clipnorm": "clip_norm"}
 
 
 class Configurable:
@@ -37,6 +39,17 @@ class Configurable:
     def _check_positional(cls, args: tuple[object, ...]) -> None:
         """A chance to explain a habit from another framework before Python refuses the call."""
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _HABITS and self.built_in:
+            raise AttributeError(f"{type(self).__name__} has no setting {name}. Assign to {_HABITS[name]} instead.")
+        if name in _own_arguments(type(self).__init__) and "_arguments" in vars(self):
+            value = self._checked(name, value)
+        object.__setattr__(self, name, value)
+
+    def _checked(self, name: str, value: Any) -> Any:
+        """A setting that is assigned later, as the constructor would have checked and kept it."""
+        return getattr(type(self)(**self.settings() | {name: value}), name)
+
     def settings(self) -> dict[str, Any]:
         """The constructor's arguments by name, following later changes to attributes of the same name."""
         return {name: self._setting(name) for name in constructor_signature(type(self)).parameters}
@@ -63,6 +76,14 @@ class Configurable:
 constructor_signature: Callable[[type], inspect.Signature] = functools.cache(inspect.signature)
 
 
+@functools.cache
+def _own_arguments(init: Callable[..., None]) -> frozenset[str]:
+    """The arguments of a constructor that is minidl's, and so can be called again just to check them."""
+    return frozenset(
+        inspect.signature(init).parameters if getattr(init, "__module__", "").startswith("minidl.") else ()
+    )
+
+
 def _remembering(init: Callable[..., None]) -> Callable[..., None]:
     is_ours = init.__module__.startswith("minidl.")
 
@@ -73,7 +94,9 @@ def _remembering(init: Callable[..., None]) -> Callable[..., None]:
             self._check_positional(args)
         init(self, *args, **kwargs)
         # minidl's constructors keep each argument as an attribute. A user's may drop or transform it.
-        if is_outermost and not is_ours:
+        if is_outermost and is_ours:
+            self._arguments = {}
+        elif is_outermost:
             given = constructor_signature(type(self)).bind(*args, **kwargs)
             given.apply_defaults()
             self._arguments = {

@@ -11,7 +11,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from minidl import scoring
 from minidl.callbacks import Callback
 from minidl.history import History
 from minidl.intake import Data
+from minidl.notices import notify
 from minidl.progress import Progress
 
 if TYPE_CHECKING:
@@ -54,10 +55,10 @@ def take_steps(model: Sequential, data: Data, batches: np.ndarray, with_outputs:
     """Train on each row of `batches`: all of them, or none if that diverges (None) or raises."""
     loss, optimizer, rng = model.loss, model.optimizer, model.rng
     assert loss is not None and optimizer is not None
-    runner = model.runners.training(model, loss, with_outputs)
-    if not optimizer.has_packed(runner.plan.learners):
-        optimizer.pack(runner.plan.learners)
-        runner = model.runners.training(model, loss, with_outputs)  # packing moved the weights
+    runner = model.runners.training(model, data, loss, with_outputs)
+    if not optimizer.has_packed(runner.plan.scales):
+        optimizer.pack(runner.plan.scales)
+        runner = model.runners.training(model, data, loss, with_outputs)  # packing moved the weights
     packs = optimizer.packs
     for pack in packs:
         pack.flat[1] = 0  # gradients that an open loop left behind
@@ -126,11 +127,13 @@ class Fit:
     rows: np.ndarray
     runs: list[tuple[int, int]]
     shuffle: bool
-    validate: Callable[[], dict[str, float]]
+    #: A model's figures on this fit's rows: those held out if `True`, else those trained on.
+    score: Callable[[Sequential, bool], dict[str, float]]
     metrics: scoring.Metrics
     callbacks: Sequence[Callback]
     progress: Progress
-    burst: int = 1
+    #: How many steps make a burst, for each batch size.
+    burst: dict[int, int] = field(default_factory=dict)
 
     def train(self, epochs: int) -> History:
         """Run the epochs, and return their history."""
@@ -139,16 +142,20 @@ class Fit:
         with deferred_interrupt() as allow_interrupt, contextlib.ExitStack() as endings:
             endings.callback(self.progress.close)
             for callback in self.callbacks:
-                callback.on_fit_begin(model)
+                callback._begin(model, self.score)
             for callback in reversed(self.callbacks):
                 endings.callback(callback.on_fit_end, model)
             first = model.history.epochs + 1
             for epoch in range(first, first + epochs):
                 for callback in self.callbacks:
                     callback.on_epoch_begin(model, epoch)
-                if model.stop_training:
+                assert model.optimizer is not None
+                if spent := model.optimizer.why_spent(model.optimizer.position, model.optimizer.steps_per_epoch):
+                    notify(f"fit ended after epoch {epoch - 1}: {spent}")
+                if model.stop_training or spent:
                     break
-                figures = self.train_epoch(epoch, allow_interrupt) | self.validate()
+                figures = self.train_epoch(epoch, allow_interrupt)
+                figures |= {f"val_{name}": value for name, value in self.score(model, True).items()}
                 history.add(figures)
                 model.history.add(figures)
                 for callback in self.callbacks:
@@ -175,7 +182,7 @@ class Fit:
             while steps_left and not model.stop_training:
                 allow_interrupt()
                 assert model.optimizer is not None
-                count = 1 if one_by_one else model.optimizer.until_flush(min(self.burst, steps_left))
+                count = 1 if one_by_one else model.optimizer.until_flush(min(self.burst.get(size, 1), steps_left))
                 rows, began = order[start : start + count * size], time.perf_counter()
                 results = take_steps(model, self.data, rows.reshape(count, size), bool(self.metrics))
                 if results is None:
@@ -183,7 +190,7 @@ class Fit:
                         raise DivergenceError.at(f"epoch {epoch}, step {step + 1}")
                     one_by_one = True  # to find the step
                     continue
-                self.burst = max(1, int(count * BURST_SECONDS / (time.perf_counter() - began + 1e-6)))
+                self.burst[size] = max(1, int(count * BURST_SECONDS / (time.perf_counter() - began + 1e-6)))
                 step, start, steps_left = step + count, start + count * size, steps_left - count
                 self.progress.steps_done(count)
                 for callback in watchers:

@@ -1,20 +1,23 @@
 """Checks on users' arrays. They run once at the door, never per step, and copy nothing large."""
 
-import inspect
+import contextlib
+import itertools
 import math
+import numbers
 import sys
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from minidl import ops
+from minidl.notices import warn
 from minidl.settings import Shape
 
 Range = tuple[float, float]
 BLOCK_VALUES = 1 << 17  # few enough to stay in cache between two passes
+CHANNELS_LAST = "Channels come last: pass x.transpose(0, 2, 3, 1)."
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
@@ -23,8 +26,57 @@ def column_names(table: Any) -> list[str] | None:
     return [str(name) for name in table.columns] if hasattr(table, "columns") else None
 
 
-def numeric_array(name: str, values: Any, columns: list[str] | None = None) -> np.ndarray:
-    """`values` as an array of numbers with at least one row. A DataFrame is put in the order of `columns`."""
+def _is_labelled(values: Any) -> bool:
+    return hasattr(values, "iloc")
+
+
+def labelled(values: Any) -> dict[Any, Any] | None:
+    """A dict, a Series or a table of one column as a dict by label. None for what goes by position."""
+    if _is_labelled(values):
+        values = values.iloc[:, 0] if values.shape[1:] == (1,) else values
+        if values.ndim > 1 or not values.index.is_unique:
+            raise ValueError(f"Expected one value for each label, but the labels are {list(values.index)}.")
+    return dict(values.items()) if hasattr(values, "items") else None
+
+
+def check_same_order(**arguments: Any) -> None:
+    """Refuse pandas objects that label the same rows but list them in different orders."""
+    indexes = [(name, values.index) for name, values in arguments.items() if _is_labelled(values)]
+    for (first, wanted), (name, index) in itertools.combinations(indexes, 2):
+        if len(index) == len(wanted) and not index.equals(wanted) and set(index) == set(wanted):
+            raise ValueError(
+                f"{first} and {name} label the same rows but list them in different orders. To match them by "
+                f"label, pass {name}.loc[{first}.index]. To match them by position, pass {name}.to_numpy()."
+            )
+
+
+def _cell(name: str, position: Sequence[int], source: Any) -> str:
+    """A place in an array, with the labels that its row and column have in `source`."""
+    axes = zip(("row", "column"), source.axes if _is_labelled(source) else (), position, strict=False)
+    labels = ", ".join(f"{kind} {axis[[i]].tolist()[0]!r}" for kind, axis, i in axes)
+    return f"{name}{list(position)}" + (f" ({labels})" if labels else "")
+
+
+def _not_numbers(name: str, array: np.ndarray, source: Any) -> ValueError:
+    """Blames the first cell that is no number even as text, since one such turns its whole column into text."""
+    found = None
+    for position, item in np.ndenumerate(array):
+        if not isinstance(item, numbers.Real | np.bool_) and str(item) not in ("None", "<NA>"):
+            found = found or position
+            try:
+                float(str(item))
+            except ValueError:
+                found = position
+                break
+    what = f"{_cell(name, found, source)} is {str(array[found])!r}" if found else f"it holds {array.dtype}"
+    return ValueError(
+        f"{name} must hold real numbers, but {what}. Correct it, or convert its column to numbers. "
+        "To number text labels or categories, use np.unique(labels, return_inverse=True)."
+    )
+
+
+def in_order(name: str, values: Any, columns: list[str] | None) -> Any:
+    """A DataFrame with just these columns, in this order. Anything else is left as it is."""
     given = None if type(values) is np.ndarray else column_names(values)
     if given is not None and columns is not None and given != columns:
         if missing := [column for column in columns if column not in given]:
@@ -32,21 +84,23 @@ def numeric_array(name: str, values: Any, columns: list[str] | None = None) -> n
         if len(set(given)) < len(given) or len(set(columns)) < len(columns):
             raise ValueError(f"{name} cannot be matched by name, because column names repeat: {given}.")
         values = values[[values.columns[given.index(column)] for column in columns]]
+    return values
+
+
+def numeric_array(name: str, values: Any) -> np.ndarray:
+    """`values` as an array of numbers with at least one row."""
     if isinstance(values, np.ndarray) and hasattr(values, "mask"):
         values = np.ma.filled(values.astype(float), np.nan)
     try:
         array = np.asarray(values)
-        if array.dtype == object and not any(isinstance(item, str | bytes) for item in array.flat):
-            # Such as a DataFrame that mixes booleans and numbers, or has pandas.NA in it.
-            array = np.where(values.isna() if hasattr(values, "isna") else False, np.nan, array).astype(float)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be an array of numbers with no gaps, in rows of one length: {error}") from None
-    if array.dtype.kind not in "biuf":
-        example = next((item for item in array.flat if isinstance(item, str | bytes)), array.dtype)
-        raise ValueError(
-            f"{name} must hold real numbers, but it holds {str(example)!r}. "
-            "To number text labels or categories, use np.unique(labels, return_inverse=True)."
-        )
+    if array.dtype == object and not any(isinstance(item, str | bytes) for item in array.flat):
+        # Such as a DataFrame that mixes booleans and numbers, or has pandas.NA in it.
+        with contextlib.suppress(TypeError, ValueError):
+            array = np.where(values.isna() if hasattr(values, "isna") else False, np.nan, array).astype(float)
+    if array.dtype.kind not in "biuf" and array.size:
+        raise _not_numbers(name, array, values)
     if array.ndim == 0 or array.size == 0:
         raise ValueError(f"{name} has no rows, or they are empty: its shape is {array.shape}.")
     return array
@@ -58,8 +112,8 @@ def blocks(array: np.ndarray) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, len(array), step))
 
 
-def finite_range(name: str, array: np.ndarray, dtype: DTypeLike = np.float64) -> Range:
-    """The least and the greatest value, provided that all are finite in `dtype`."""
+def finite_range(name: str, array: np.ndarray, dtype: DTypeLike = np.float64, source: Any = None) -> Range:
+    """The least and the greatest value, provided that all are finite in `dtype`. `source` may label them."""
     if array.size <= BLOCK_VALUES:
         low, high = float(array.item(array.argmin())), float(array.item(array.argmax()))  # quicker than min()
     else:
@@ -79,7 +133,7 @@ def finite_range(name: str, array: np.ndarray, dtype: DTypeLike = np.float64) ->
             for row, *rest in np.argwhere(~(np.abs(array[rows], dtype=np.float64) <= limit))[:1].tolist():
                 position = (rows.start + row, *rest)
                 raise ValueError(
-                    f"{name}{list(position)} is {array[position]}, but every value must be finite in "
+                    f"{_cell(name, position, source)} is {array[position]}, but every value must be finite in "
                     f"{np.dtype(dtype)}: no NaN or infinity. Drop such rows, or fill them in."
                 )
     return low, high
@@ -91,6 +145,10 @@ def check_row_shape(x: np.ndarray, expected: Shape) -> None:
         return
     if x.shape == expected:
         fix = "For one sample, add the batch axis: x[None]."
+    elif x.ndim == 4 and (*x.shape[2:], x.shape[1]) == expected:
+        fix = CHANNELS_LAST
+    elif x.ndim == 3 and x.shape[:0:-1] == expected and 1 not in expected:
+        fix = "Swap the last two axes: x.transpose(0, 2, 1)."
     elif math.prod(x.shape[1:]) == math.prod(expected):
         fix = f"If its values are in the right order, pass x.reshape{(-1, *expected)}."
     elif x.size == math.prod(expected):
@@ -114,29 +172,40 @@ def sample_weights(values: Any, rows: int) -> np.ndarray:
     check_same_length("sample_weight", weights, rows)
     if weights.size != rows:
         raise ValueError(f"sample_weight must have one number a row, but its shape is {weights.shape}.")
-    if finite_range("sample_weight", weights)[0] < 0:
+    if finite_range("sample_weight", weights, source=values)[0] < 0:
         first = int(np.argmax(weights < 0))
-        raise ValueError(f"Weights cannot be negative, but sample_weight[{first}] is {weights.flat[first]}.")
+        raise ValueError(
+            f"Weights cannot be negative, but {_cell('sample_weight', [first], values)} is {weights.flat[first]}."
+        )
     return weights.astype(np.float64).ravel()
+
+
+def check_digits_survive(x: np.ndarray) -> None:
+    """Refuse a feature, such as a Unix time, whose values differ only in digits that float32 drops."""
+    sample = x[:: 1 + x.size // BLOCK_VALUES].reshape(-1, x.shape[-1] if x.ndim > 1 else 1).astype(np.float64)
+    lost, span = np.abs(sample - sample.astype(np.float32)).max(axis=0), np.ptp(sample, axis=0)
+    for feature in np.flatnonzero((lost > span / 100) & (span > 1e-6 * lost) & (lost > 1e-3))[:1]:
+        raise ValueError(
+            f"Feature {feature} of x is about {sample[0, feature]:.3g} and varies by only {span[feature]:.3g}, which "
+            'float32 cannot show. Start the model with Standardize(), subtract its mean, or use dtype="float64".'
+        )
 
 
 def warn_if_rescaled(given: Range, trained: Range, values: int) -> None:
     """Warn of inputs on quite another scale than the training data, such as pixels not divided by 255."""
-    if trained[0] <= given[0] <= given[1] <= trained[1] != 255:
-        return
     reach, trained_reach = max(-given[0], given[1]), max(-trained[0], trained[1])
-    divided = trained == (0, 255) and given[0] >= 0 and 0 < reach <= 1 and values > 100
-    if divided or reach > 20 * trained_reach > 0:
-        message = (
+    could_be_pixels = values > 100 and trained[0] >= 0 and trained[1] <= 255
+    if reach > 20 * trained_reach > 0 or (0 < 200 * reach < trained_reach and could_be_pixels):
+        warn(
             f"x ranges from {given[0]:g} to {given[1]:g}, but the model was trained on values from "
             f"{trained[0]:g} to {trained[1]:g}. Scale it as the training data was."
         )
-        warnings.warn(message, stacklevel=_first_outside_frame())
 
 
-def _first_outside_frame() -> int:
-    """The `stacklevel` at which a warning from the caller points at the user's own line."""
-    level, frame = 0, inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").startswith("minidl."):
-        level, frame = level + 1, frame.f_back
-    return level
+def warn_if_unscaled_pixels(given: Range, row_values: int) -> None:
+    """Warn of first training data that looks like pixels divided by 255 never, or twice."""
+    if row_values >= 64 and given[0] >= 0 and any(0.8 * top < given[1] < 1.001 * top for top in (255, 1 / 255)):
+        warn(
+            f"x ranges from {given[0]:g} to {given[1]:g}, and networks learn badly far from a scale of 1. "
+            "Divide pixels by 255, once, or start the model with Standardize()."
+        )

@@ -87,7 +87,7 @@ def in_float32(model):
     """A float32 model with the same layers, weights and random state."""
     twin = model.copy()
     for layer in twin.walk():
-        layer.dtype = None
+        vars(layer)["dtype"] = None
     twin.prepare(twin.input_shape, twin.rng, np.float32)
     return twin
 

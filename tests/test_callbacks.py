@@ -97,12 +97,47 @@ def test_a_checkpoint_resumes_exactly(tmp_path):
     assert snapshot(resumed) == snapshot(model)
 
 
-def test_the_best_checkpoint_outlasts_a_worse_resumed_run(tmp_path):
-    path, best = tmp_path / "best", stateful()
-    validated(stateful(), 3, Script(1, 0.5, 0.9), md.Checkpoint(path, best_only=True))
-    validated(md.load(path), 1, Script(0.7), md.Checkpoint(path, best_only=True))
-    fit(best, epochs=2)
-    assert weights(md.load(path)) == weights(best)
+@pytest.mark.parametrize("monitor", ["val_loss", "loss", "val_accuracy"])
+@pytest.mark.parametrize("resumed", [False, True])
+def test_a_better_file_is_never_replaced(monitor, resumed, tmp_path, capsys):
+    def run(model, epochs):
+        fit(model, epochs=epochs, validation_split=0.25, callbacks=[md.Checkpoint(path, True, monitor=monitor)])
+
+    path, model = tmp_path / "best", classifier()
+    run(model, 1)
+    early = model.copy()
+    run(model, 30)
+    best = path.read_bytes()
+    capsys.readouterr()
+    run(early if resumed else classifier(seed=1), 1)
+    assert path.read_bytes() == best
+    assert [line.split()[:3] for line in capsys.readouterr().err.splitlines()] == [["minidl:", "kept", f"{path},"]]
+
+
+def test_a_file_of_logits_is_compared_with_a_model_of_probabilities(tmp_path):
+    path, logits = tmp_path / "best", classifier()[:-1]
+    fit(logits, loss=md.CrossEntropy(from_logits=True), optimizer=md.Adam(0.02), epochs=30)
+    logits.save(path)
+    validated(classifier(), 1, md.Checkpoint(path, best_only=True))
+    assert weights(md.load(path)) == weights(logits)
+
+
+@pytest.mark.parametrize("task", ["other labels", "other columns", "damaged"])
+def test_a_worse_or_unfitting_file_is_replaced(task, tmp_path):
+    (x, y), model, checkpoint = table(), classifier(), md.Checkpoint(tmp_path / "best", best_only=True)
+    validated(model, 30, checkpoint)
+    if task == "damaged":
+        checkpoint.path.write_bytes(b"")
+    data, model = ((x[:, :3], y), classifier()) if task == "other columns" else ((x, (y + 1) % 3), model)
+    history = fit(model, data, epochs=2, validation_data=data, callbacks=[checkpoint])
+    assert md.load(checkpoint.path).evaluate(*data)["loss"] == min(history["val_loss"])
+
+
+def test_a_whole_file_that_cannot_be_scored_here_is_not_replaced(tmp_path):
+    classifier(type("Gone", (md.ReLU,), {"__module__": "gone"})(), input_shape=4).save(tmp_path / "best")
+    del md.Layer.registry["gone:Gone"]
+    with pytest.raises(ValueError, match=r"may be better.*Gone"):
+        validated(classifier(), 1, md.Checkpoint(tmp_path / "best", best_only=True))
 
 
 def test_a_checkpoint_that_could_not_be_saved_is_refused_before_training(tmp_path):

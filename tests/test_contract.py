@@ -66,7 +66,8 @@ def hold_model_against_open_loop(model, x, y, loss, training=False, sample_weigh
     plain = model.copy()
     outputs = plain.forward(x, plain.context())
     ctx = plain.context(training)
-    plain.backward(loss(plain.forward(x, ctx), y, sample_weight)[1], ctx)
+    ctx.is_nested = True  # or frozen layers would gather no gradients
+    plain.backward(loss(plain.forward(x.astype(float), ctx), y, sample_weight)[1], ctx)
     expected = [outputs, *(parameter.grad for parameter in plain.parameters())]
     for twin, tolerance in ((model, 1e-10), (in_float32(model), FLOAT32)):
         given = x.astype(twin.dtype)

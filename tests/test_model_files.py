@@ -171,7 +171,7 @@ FOREIGN = {
     "not a model file": b"<!DOCTYPE html><html></html>",
     "header is over": (1 << 40).to_bytes(8, "little") + b"{}",
     "not one that minidl wrote": safetensors.numpy.save({"a": np.zeros(1)}),
-    "Upgrade": CONTENT.replace(b'"version":"1"', b'"version":"2"'),
+    "Upgrade": CONTENT.replace(b'"version":"1"', b'"version":"9"'),
     "not defined here": rewritten(model=layer("os:getcwd")),
     "has no arguments": rewritten(model=layer("Sequential", layers=[], colour=1)),
     "different shapes": rewritten(tied={"layers.4.bias": "layers.4.weights"}),

@@ -86,8 +86,8 @@ class Twin:
     def LayerNorm(self, x, layer, scale, offset):
         return F.layer_norm(x, x.shape[-1:], scale, offset, layer.eps)
 
-    def Standardize(self, x, layer, mean, spread, rows_seen):
-        return (x - mean) / spread
+    def Standardize(self, x, layer, mean, remainder, spread, rows_seen):
+        return (x - mean - remainder) / spread
 
     def Dropout(self, x, layer):
         if not self.training:

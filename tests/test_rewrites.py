@@ -5,6 +5,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from minidl import AvgPool2D, Conv2D, Dense, Flatten, MaxPool2D, QuadraticCost, ReLU, Sequential, Tanh
+from minidl.plan import Plan
 
 pairs = st.tuples(st.integers(1, 3), st.integers(1, 3))
 window = {"stride": pairs, "padding": st.sampled_from(["valid", "valid", "same"])}
@@ -35,4 +36,4 @@ def test_rearranged_layers_compute_the_same(backend, layers, height, width):
 def test_pixels_that_no_window_reads_are_not_computed():
     layers = [Conv2D(2, 3), ReLU(), MaxPool2D(2), Conv2D(2, 3), MaxPool2D(2)]
     model = Sequential(layers, input_shape=(28, 28, 1))
-    assert model.runners.inference(model).plan.fixed.layers[0].output_shape((28, 28, 1)) == (26, 26, 1)
+    assert Plan(model, (28, 28, 1)).fixed.layers[0].output_shape((28, 28, 1)) == (26, 26, 1)

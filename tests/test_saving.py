@@ -232,8 +232,9 @@ def test_the_file_of_format_1_opens_whole_and_trains_on():
     assert len({type(layer) for layer in model.walk()}) == 21
     assert (model.optimizer.steps, model.history.epochs, list(model.metrics)) == (6, 2, ["f1"])
     np.testing.assert_allclose(model.predict(data["x"]), data["outputs"], atol=1e-5)
-    model.fit(data["x"], data["y"], **RECIPE)
-    np.testing.assert_allclose(model.predict(data["x"]), data["outputs_an_epoch_later"], atol=1e-5)
+    model.fit(data["x"], data["y"], loss=md.CrossEntropy(label_smoothing=0.1), **RECIPE)
+    an_epoch_later = np.load(FIXTURES / "every_layer_v1_unweighted.npy")  # by 0.1.0, whose class weights differed
+    np.testing.assert_allclose(model.predict(data["x"]), an_epoch_later, atol=1e-5)
 
 
 def test_every_built_in_layer_is_in_a_kept_file():

@@ -20,7 +20,7 @@ def climb(model, epochs, batch_size=4):
 def test_fit_follows_a_schedule_in_epochs_across_calls(backend, cls):
     model, in_steps = climber(cls(0.1, epochs=4)), cls(0.1, steps=12)  # the short batch is a step too
     assert climb(model, 1) == pytest.approx(sum(map(in_steps, range(3))), rel=1e-5)
-    assert climb(model, 4) == pytest.approx(sum(map(in_steps, range(15))), rel=1e-5)
+    assert climb(model, 3) == pytest.approx(sum(map(in_steps, range(12))), rel=1e-5)
 
 
 def test_another_batch_size_keeps_the_share_that_is_done():
@@ -38,6 +38,31 @@ def test_spent_schedule_is_refused_until_a_rate_is_assigned(cls):
         climb(model, 1)
     model.optimizer.lr = 1.0
     assert climb(model, 1) == pytest.approx(reached + 3)
+
+
+def test_fit_ends_when_the_rate_has_run_down_and_says_so(backend, capsys):
+    model = climber(CosineDecay(0.1, epochs=2))
+    climb(model, 10)
+    assert model.history.epochs == 2 and "fit ended after epoch 2" in capsys.readouterr().err
+    with pytest.warns(UserWarning, match="run its course"):
+        model.train_step([[0]], [1])
+
+
+def test_a_schedule_that_rises_again_is_not_cut_short():
+    class Triangle(CosineDecay):
+        def rate(self, step, length):
+            return self.lr * (step % length) / length
+
+    model = climber(Triangle(0.1, epochs=1))
+    climb(model, 3)
+    assert model.history.epochs == 3
+
+
+def test_one_optimizer_keeps_each_models_place_on_the_schedule(backend):
+    first, second, alone = (climber(StepDecay(0.1, epochs=1)) for _ in range(3))
+    second.optimizer = first.optimizer
+    for _ in range(2):
+        assert climb(first, 1) == climb(second, 1) == climb(alone, 1)
 
 
 @pytest.mark.parametrize("steps", [1, 2, 3, 4, 7, 100])

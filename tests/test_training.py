@@ -127,7 +127,7 @@ def test_dataframes_are_matched_by_name(tmp_path):
         with pytest.raises(ValueError, match=r"lacks the columns \['b'\]"):
             each.predict(frame.drop(columns="b"))
     assert np.isfinite(model.predict(frame)).all()
-    with pytest.raises(ValueError, match=r"x\[3, 0\] is nan"):
+    with pytest.raises(ValueError, match=r"x\[3, 0\] \(row 3, column 'a'\) is nan"):
         model.predict(frame.assign(a=pandas.array([1, 2, 3, None] * 12, "Int64")))
 
 

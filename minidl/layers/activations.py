@@ -23,6 +23,12 @@ def sigmoid(x: np.ndarray) -> np.ndarray:
         return 1 / (1 + np.exp(-x))
 
 
+def inside(probabilities: np.ndarray) -> np.ndarray:
+    """Probabilities that have rounded to 0 or 1, moved just inside, where a gradient can pass through them."""
+    limits = np.finfo(probabilities.dtype)
+    return np.clip(probabilities, 1024 * limits.tiny, 1 - limits.epsneg)
+
+
 class Sigmoid(ShapeKeeping):
     """$y = 1 / (1 + e^{-x})$ for each element, with derivative $y(1 - y)$.
 

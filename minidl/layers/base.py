@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -25,7 +25,7 @@ class Parameter:
 
     Args:
         value: The starting value. The model converts it to its own dtype.
-        trainable: False for running statistics, which are saved but which no optimizer touches.
+        trainable: If False, it is saved but no optimizer touches it, as for running statistics.
 
     Examples:
         >>> from minidl import Parameter
@@ -33,8 +33,10 @@ class Parameter:
         array([0., 0.])
     """
 
-    #: The product of the `lr_scale` of its layer and containers, as of the last `parameters()` call.
-    lr_scale = 1.0
+    #: Whether `get_weights` and `set_weights` include it.
+    is_weight = True
+    #: How its layer was scaled in the last backward pass, or by the last assignment to an `lr_scale`.
+    last_scale = 1.0
 
     def __init__(self, value: ArrayLike, *, trainable: bool = True) -> None:
         self.value: np.ndarray = np.array(value, np.result_type(np.asarray(value), np.float32), order="C")
@@ -44,16 +46,30 @@ class Parameter:
     @classmethod
     def drawn(
         cls, init: initializers.Initializer, shape: Shape, rng: np.random.Generator, *, trainable: bool = True
-    ) -> Parameter:
+    ) -> Self:
         """A parameter of this shape, filled by an [initializer][minidl.initializers]."""
         if guard := size_guard.get():
             guard("parameter", math.prod(shape))
             return cls(np.zeros(shape, np.float32), trainable=trainable)  # the file has its values
         return cls(initializers.draw(init, shape, rng), trainable=trainable)
 
-    def conform(self) -> None:
-        """Make a value that a user assigned a plain array like the one that it replaced."""
-        self.value = np.require(self.value, self.grad.dtype, ["C", "A", "W", "E"])
+    def _refuse(self, value: object) -> None:
+        raise AttributeError("Set a parameter's trainable to False to freeze it, or its layer's lr_scale to scale it.")
+
+    lr_scale = property(lambda self: self.last_scale, _refuse)
+    requires_grad = property(lambda self: self.trainable, _refuse)
+
+    def read(self) -> np.ndarray:
+        """A copy of the value."""
+        return self.value.copy()
+
+    def write(self, array: np.ndarray) -> None:
+        """Copy in a value."""
+        self.value[...] = array
+
+    def conform(self, dtype: DTypeLike) -> None:
+        """Make the value and the gradient, which users may have assigned, plain arrays of this dtype."""
+        self.value, self.grad = (np.require(array, dtype, ["C", "A", "W", "E"]) for array in (self.value, self.grad))
         if self.value.shape != self.grad.shape:
             raise ValueError(f"A parameter of shape {self.grad.shape} was given a value of shape {self.value.shape}.")
 
@@ -69,6 +85,20 @@ class Parameter:
 
     def __repr__(self) -> str:
         return f"Parameter(shape={self.value.shape}, dtype={self.value.dtype})"
+
+
+class Parameters(list[Parameter]):
+    """A layer's trainable parameters. A parameter's scale depends on the model that it is trained as part of."""
+
+    def __init__(self, owner: Layer) -> None:
+        super().__init__(owner.scales())
+        self.owner = owner
+
+
+def scales_of(parameters: Iterable[Parameter]) -> dict[Parameter, float]:
+    """What multiplies each parameter's update just now."""
+    known = parameters.owner.scales() if isinstance(parameters, Parameters) else {}
+    return {each: known.get(each, each.last_scale) if each.trainable else 0.0 for each in parameters}
 
 
 class Context:
@@ -99,6 +129,8 @@ class Context:
     needs_input_grad = True
     #: False for the context that a user made, whose input has not been checked or converted yet.
     is_nested = False
+    #: How many times a model has run forward on this context since its last backward pass.
+    forward_passes = 0
 
     def __init__(
         self,
@@ -144,6 +176,7 @@ class Layer(Configurable):
 
     Attributes:
         lr_scale: Multiplies the updates of this layer and of all inside it. 0 freezes them.
+        trainable: Whether `lr_scale` is above 0. Assigning False freezes the layer, and True thaws it.
         rowwise: Set it to True if each output row depends on its own input row alone. A batch is split
             into chunks or across threads only when every layer and the loss say so.
 
@@ -165,6 +198,10 @@ class Layer(Configurable):
     uses_batch_statistics: ClassVar[bool] = False
     #: Whether the input holds whole numbers, which have no gradient.
     takes_indices: bool = False
+    #: The settings that give its weights their shapes.
+    fixed_once_built: ClassVar[tuple[str, ...]] = ()
+    #: Whether `lr_scale` has been assigned to the layers inside, as a slice's is, and so must not count twice.
+    passes_scale_on = False
     built = False
     #: The dtype of the model that this layer is part of, once it is.
     dtype: Any = None
@@ -173,6 +210,27 @@ class Layer(Configurable):
         super().__init_subclass__()
         if not cls.built_in and vars(cls).keys() & {"forward", "backward"} and "rowwise" not in vars(cls):
             cls.rowwise = False  # the parent's promise says nothing about this code
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self.built_in and isinstance(vars(self).get(name), Parameter) and not isinstance(value, Parameter):
+            raise ValueError(f"{name} is a Parameter. To give it other numbers, assign to {name}.value.")
+        super().__setattr__(name, real(name, value) if name == "lr_scale" else value)
+        if name == "lr_scale":
+            self.note_scales()
+
+    def _checked(self, name: str, value: Any) -> Any:
+        value = super()._checked(name, value)
+        if self.built and name in self.fixed_once_built and value != getattr(self, name):
+            raise ValueError(f"{self!r} has its weights already, so its {name} cannot change. Make a new layer.")
+        return value
+
+    @property
+    def trainable(self) -> bool:
+        return self.lr_scale != 0
+
+    @trainable.setter
+    def trainable(self, trainable: bool) -> None:
+        self.lr_scale = (self.lr_scale or 1.0) if trainable else 0.0
 
     def build(self, input_shape: Shape, rng: np.random.Generator) -> None:
         """Make the `Parameter` attributes. Called once, with the shape of one row of the input."""
@@ -214,9 +272,9 @@ class Layer(Configurable):
             own = [part for _, part in layer.parts() if isinstance(part, Parameter)]
             if own and layer.dtype is not None and layer.dtype != dtype:
                 raise ValueError(f'{layer!r} has {layer.dtype} weights: give the model dtype="{layer.dtype}".')
-            layer.dtype = dtype
+            vars(layer)["dtype"] = dtype
             for part in own:
-                part.value, part.grad = (part.value.astype(dtype, copy=False), part.grad.astype(dtype, copy=False))
+                part.conform(dtype)
 
     def parts(self) -> Iterator[tuple[str, Parameter | Layer]]:
         """The parameters and layers among this layer's attributes, also inside lists and dicts, by name."""
@@ -243,20 +301,31 @@ class Layer(Configurable):
         return list(dict.fromkeys(part for _, part in self.named_parts() if isinstance(part, Parameter)))
 
     def parameters(self) -> list[Parameter]:
-        """The trainable parameters, once each and in layer order, with their `lr_scale` up to date."""
-        scales: dict[Parameter, float] = {}
-        self._collect_scales(scales, 1.0)
-        for parameter, scale in scales.items():
-            parameter.lr_scale = scale
-        return list(scales)
+        """The trainable parameters, once each and in layer order, for an optimizer's `step`."""
+        return Parameters(self)
 
-    def _collect_scales(self, scales: dict[Parameter, float], outer: float) -> None:
-        scale = outer * real("lr_scale", self.lr_scale)
+    def zero_grad(self) -> None:
+        """Forget the gradients that backward passes have added up since the last update."""
+        for parameter in self.state():
+            parameter.grad[...] = 0
+
+    def scales(self, outer: float = 1.0) -> dict[Parameter, float]:
+        """For each trainable parameter, the product of the `lr_scale` of its layer and containers."""
+        scales: dict[Parameter, float] = {}
+        scale = outer * (self.lr_scale != 0 if self.passes_scale_on else self.lr_scale)
         for _, part in self.parts():
-            if isinstance(part, Layer):
-                part._collect_scales(scales, scale)
-            elif part.trainable:
-                scales[part] = min(scale, scales.get(part, scale))  # frozen anywhere is frozen
+            inner = part.scales(scale) if isinstance(part, Layer) else {part: scale} if part.trainable else {}
+            for parameter, each in inner.items():
+                scales[parameter] = min(each, scales.get(parameter, each))  # frozen anywhere is frozen
+        return scales
+
+    def note_scales(self) -> dict[Parameter, float]:
+        """Leave `scales` on the parameters, for when users put them in a plain list, and return them."""
+        scales = self.scales()
+        for parameter, scale in scales.items():
+            if parameter.last_scale != scale:
+                parameter.last_scale = scale
+        return scales
 
 
 def _find_parts(name: str, value: Any) -> Iterator[tuple[str, Parameter | Layer]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -49,6 +49,18 @@ class Chain(Layer):
     def has_own_passes(self) -> bool:
         """Whether a user's subclass has changed what the container computes."""
         return not all(method.__module__.startswith("minidl.") for method in (self.forward, self.backward))
+
+    def leading(self) -> Layer | None:
+        """The first layer that does more with the input than reshape it."""
+        return next((layer for layer in self.in_turn() if type(layer) not in (Flatten, Reshape)), None)
+
+    def in_turn(self) -> Iterator[Layer]:
+        """The layers that it applies one after another, with plain containers opened up."""
+        if isinstance(self, Residual) or self.has_own_passes:
+            yield self
+            return
+        for layer in self.layers:
+            yield from layer.in_turn() if isinstance(layer, Chain) else [layer]
 
     def check_input(self, x: np.ndarray) -> None:
         for layer in self.layers:

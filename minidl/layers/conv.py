@@ -30,6 +30,8 @@ class Conv2D(Windowed):
         (24, 24, 6)
     """
 
+    fixed_once_built = ("filters", "kernel_size")
+
     def __init__(
         self,
         filters: int,
@@ -41,10 +43,18 @@ class Conv2D(Windowed):
         bias_init: Initializer = "zeros",
         lr_scale: float = 1.0,
     ) -> None:
-        self.filters, self.kernel_size = whole("filters", filters), pair("kernel_size", kernel_size)
-        super().__init__(self.kernel_size, stride, padding)
+        self.filters = whole("filters", filters)
+        super().__init__(pair("kernel_size", kernel_size), stride, padding)
         self.weight_init, self.bias_init = checked(weight_init), checked(bias_init)
         self.lr_scale = real("lr_scale", lr_scale)
+
+    @property
+    def kernel_size(self) -> Pair:
+        return self.size
+
+    @kernel_size.setter
+    def kernel_size(self, size: Pair) -> None:
+        self.size = size
 
     def build(self, input_shape: Shape, rng: np.random.Generator) -> None:
         channels = super().output_shape(input_shape)[2]

@@ -26,6 +26,7 @@ class Dense(Layer):
     """
 
     rowwise = True
+    fixed_once_built = ("units",)
 
     def __init__(
         self,

@@ -23,6 +23,7 @@ class Embedding(Layer):
 
     rowwise = True
     takes_indices = True
+    fixed_once_built = ("count", "size")
 
     def __init__(self, count: int, size: int, *, weight_init: Initializer = "normal", lr_scale: float = 1.0) -> None:
         self.count, self.size = whole("count", count), whole("size", size)

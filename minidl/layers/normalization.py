@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Self
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from minidl import ops, validation
 from minidl.initializers import Initializer, checked
@@ -17,8 +17,29 @@ from minidl.settings import Shape, real
 class Counter(Parameter):
     """How much data a layer has seen. It is saved with the model, but is not one of its weights."""
 
+    is_weight = False
+
     def __init__(self) -> None:
         super().__init__(np.zeros(1), trainable=False)
+
+
+class Mean(Parameter):
+    """A value with more digits than its dtype has: what rounding takes from it is kept in `remainder`."""
+
+    remainder: Parameter
+
+    def read(self) -> np.ndarray:
+        return self.value.astype(np.float64) + self.remainder.value
+
+    def write(self, array: np.ndarray) -> None:
+        self.value[...] = array
+        self.remainder.value[...] = array - self.value
+
+    def conform(self, dtype: DTypeLike) -> None:
+        exact = self.read() if self.grad.dtype != dtype else None
+        super().conform(dtype)
+        if exact is not None:
+            self.write(exact)
 
 
 def _features(layer: Layer, input_shape: Shape, built_for: Parameter | None = None) -> Shape:
@@ -152,7 +173,8 @@ class Standardize(Layer):
     r"""$y = (x - \mu) / \sigma$, with each feature's mean and spread learned once and then fixed.
 
     Keeps the shape, `(n, ..., features)`. It learns from the training rows of the first `fit`, or from
-    `adapt`. A constant feature gets a spread of 1. The weights are mean and spread.
+    `adapt`. A constant feature gets a spread of 1. The weights are mean (in float64) and spread. First in a
+    model, it subtracts the mean before the input is narrowed to float32, so Unix times keep their digits.
 
     Examples:
         >>> from minidl import Sequential, Standardize
@@ -161,9 +183,13 @@ class Standardize(Layer):
     """
 
     rowwise = True
+    #: The column names of the table that it was adapted to.
+    columns: list[str] | None = None
 
     def build(self, input_shape: Shape, rng: np.random.Generator) -> None:
-        self.mean = Parameter.drawn("zeros", _features(self, input_shape), rng, trainable=False)
+        self.mean = Mean.drawn("zeros", _features(self, input_shape), rng, trainable=False)
+        self.remainder = self.mean.remainder = Parameter.drawn("zeros", input_shape[-1:], rng, trainable=False)
+        self.remainder.is_weight = False
         self.spread = Parameter.drawn("ones", _features(self, input_shape), rng, trainable=False)
         self.rows_seen = Counter()
 
@@ -174,10 +200,12 @@ class Standardize(Layer):
 
     def adapt(self, x: ArrayLike) -> Self:
         """Learn the mean and spread of `x`, replacing any learned before, and return the layer."""
+        x = validation.in_order("x", x, self.columns)
         array = validation.numeric_array("x", x)
-        validation.finite_range("x", array)
+        validation.finite_range("x", array, source=x)
         self.prepare(array.shape[1:], np.random.default_rng(0))
         self.adapt_to_blocks(array[rows] for rows in validation.blocks(array))
+        self.columns = validation.column_names(x) or self.columns
         return self
 
     def adapt_to_blocks(self, blocks: Iterable[np.ndarray]) -> None:
@@ -185,18 +213,20 @@ class Standardize(Layer):
         count = 0
         origin, total, squares = np.zeros((3, self.mean.value.size))
         for block in blocks:
+            noise = np.finfo(np.float32).eps if block.dtype == np.float32 else 2.0**-44
             rows = np.ascontiguousarray(block, np.float64).reshape(-1, len(total))
             origin = origin if count else rows[0]
             rows = rows - origin  # a large mean then costs no precision, and a constant is exactly 0
             count, total, squares = count + len(rows), total + rows.sum(0), squares + (rows * rows).sum(0)
         mean = origin + total / count
         spread = np.sqrt(np.maximum(squares / count - (total / count) ** 2, 0))
-        is_constant = spread <= np.abs(mean) * np.finfo(self.mean.value.dtype).eps
-        self.mean.value[...], self.spread.value[...] = mean, np.where(is_constant, 1, spread)
+        self.mean.write(mean)
+        self.spread.write(np.where(spread <= np.abs(mean) * noise, 1, spread))
         self.rows_seen.value[...] = count
 
     def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
-        return (x - self.mean.value) / self.spread.value
+        centred = (x - self.mean.value).astype(self.mean.value.dtype)  # x may be wider
+        return (centred - self.remainder.value) / self.spread.value
 
     def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
         return grad / self.spread.value

@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 
-
 # The multiplications in the smallest product that BLAS may share out.
 LARGE_PRODUCT = 1_000_000_000
 LIMIT_VARIABLES = ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"]
