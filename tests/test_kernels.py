@@ -131,7 +131,13 @@ def test_table_rows(count, width, n, seed):
 @given(sizes, sizes, seeds)
 def test_gathering_rows(count, width, seed):
     source, rows = random(seed, count, width), np.random.default_rng(seed).integers(count, size=9, dtype=np.int32)
-    (got,) = replayed(lambda x, rows: primitives.gather(x, rows, (9, width)), source, rows.view(np.float32))
+    tape, got = Tape(), np.empty((9, width), np.float32)
+    tape.result(primitives.gather(tape.argument(()), tape.argument((9,)), got.shape))
+    tape.finish()
+    for wrong in (-1, count):
+        with pytest.raises(ValueError, match=f"from 0 to {count - 1}"):
+            tape.run([source, np.full(9, wrong, np.int32), got])
+    tape.run([source, rows, got])
     np.testing.assert_array_equal(got, source[rows])
 
 
@@ -189,3 +195,47 @@ def test_shapes_that_do_not_fit_never_reach_a_kernel(mistake):
     tape = Tape()
     with pytest.raises(ValueError):
         mistake(tape.argument((2, 3)), tape.argument((4, 5)))
+
+
+def test_nan_passes_through_every_maximum():
+    x = random(0, 4, 6, 6, 19)
+    x.ravel()[::53] = np.nan
+
+    def maxima(x):
+        return ops.max_pool(x, (2, 3), (2, 1)), x.max(axis=-1), np.maximum(0, x), np.minimum(0, x), np.minimum(x, 0)
+
+    assert_agrees(maxima, x)
+
+
+@pytest.mark.parametrize("rows", [1, 5, 200])
+@pytest.mark.parametrize("special", [np.nan, np.inf])
+def test_zero_times_nan_is_nan(rows, special):
+    a, b = random(0, rows, 300, density=0.02), random(0, 300, 70)
+    a[:, -1], b[-1, -1] = 0, special
+    with np.errstate(invalid="ignore"):
+        assert_agrees(np.matmul, a, b)
+
+
+@pytest.mark.parametrize(
+    ("shape", "total"),
+    [
+        ((2, 3_000_001), lambda x: x.sum(axis=-1)),
+        ((3_000_001, 2), ops.feature_sums),
+        ((3_000_001, 1), lambda x: x.sum()),
+        ((3_000_001, 2), lambda x: x.T @ (x * 0 + 1)),
+        ((1, 1500, 1500, 1), lambda x: ops.conv2d_weight_grads(*_saved_and_ones(x), (1, 1, 1, 1), (1, 1))),
+    ],
+)
+def test_long_sums_stay_accurate(shape, total):
+    assert_agrees(total, np.full(shape, 0.1, np.float32))
+
+
+def _saved_and_ones(x):
+    y, saved = ops.conv2d(x, x[:, :1, :1] * 0, x.reshape(-1)[:1] * 0, (1, 1))
+    return saved, y + 1
+
+
+def test_a_large_window_keeps_its_infinity():
+    x = random(0, 1, 40, 40, 3)
+    x[0, 3, 3] = np.inf, -np.inf, 0
+    assert_agrees(lambda x: ops.avg_pool(x, (40, 40), (1, 1)), x)

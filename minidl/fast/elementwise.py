@@ -14,7 +14,7 @@ from minidl.fast.vectors import LANES, Floats, Int, Vector, Words, compiled
 BLOCK = 1024
 #: An operation is its code, a period, and an (address word, bytes a value, index mask) for out, x and y.
 OPERATION_WORDS = 11
-SLOT_BITS = 16
+LONG_ROW = 4096  # values that are summed in float32 before they join a total in float64
 
 _LOG2_HIGH = 0.693359375  # log(2) in two parts, the first so short that whole multiples of it are exact
 _LOG2_LOW = math.log(2) - _LOG2_HIGH
@@ -23,21 +23,15 @@ _LOG_SERIES = (2 / 9, 2 / 7, 2 / 5, 2 / 3, 2.0)
 
 
 @compiled
-def resolve(word: int, bases: Words) -> int:
-    """A word is an offset from the base address in one slot. Slot 0 holds 0, so a plain number is a word."""
-    return bases[word & (1 << SLOT_BITS) - 1] + (word >> SLOT_BITS)
-
-
-@compiled
 def _exp_parts(x: Vector) -> tuple[Vector, Vector]:
     """`scale` and `rest` such that exp(x) = scale * (1 + rest), where `scale` is a power of two."""
-    x = v.minimum(v.maximum(x, v.splat(-88.0)), v.splat(89.0))  # scale is 0 and infinity there
+    x = v.at_most(v.at_least(x, v.splat(-88.0)), v.splat(89.0))  # scale is 0 and infinity there
     power = v.floor(v.multiply_add(x, v.splat(1 / math.log(2)), v.splat(0.5)))
     small = v.multiply_add(power, v.splat(-_LOG2_LOW), v.multiply_add(power, v.splat(-_LOG2_HIGH), x))
     series = v.splat(0.0)
     for coefficient in _EXP_SERIES:
         series = v.multiply_add(series, small, v.splat(coefficient))
-    exponent = v.maximum(v.splat(0.0), v.add(power, v.splat(127.0)))  # this way round, NaN becomes 0
+    exponent = v.at_least(v.splat(0.0), v.add(power, v.splat(127.0)))  # this way round, NaN becomes 0
     return v.with_bits(v.multiply(exponent, v.splat(2.0**23))), v.multiply(series, small)
 
 
@@ -49,7 +43,7 @@ def _exp(x: Vector) -> Vector:
 
 @compiled
 def _tanh(x: Vector) -> Vector:
-    scale, rest = _exp_parts(v.minimum(v.add(x, x), v.splat(20.0)))
+    scale, rest = _exp_parts(v.at_most(v.add(x, x), v.splat(20.0)))
     less_one = v.multiply_add(scale, rest, v.subtract(scale, v.splat(1.0)))  # exp(2x) - 1, exact near 0
     return v.divide(less_one, v.add(less_one, v.splat(2.0)))
 
@@ -110,9 +104,9 @@ def formula(operations: Words, length: Int, size: Int, bases: Words, part: Int, 
         count = min(BLOCK, last - start)
         for index in range(length):
             op = v.at(operations, index * OPERATION_WORDS)
-            out = v.floats(resolve(op[2], bases) + start * op[3])
-            x = v.floats(resolve(op[5], bases) + start * op[6])
-            y = v.floats(resolve(op[8], bases) + start * op[9])
+            out = v.floats(v.address(v.at(op, 2), bases) + start * op[3])
+            x = v.floats(v.address(v.at(op, 5), bases) + start * op[6])
+            y = v.floats(v.address(v.at(op, 8), bases) + start * op[9])
             if op[0] < 2:
                 _broadcast(out, x, op[0] == 1, op[1], start, count)
             else:
@@ -122,16 +116,19 @@ def formula(operations: Words, length: Int, size: Int, bases: Words, part: Int, 
 def row_sums(out: Floats, x: Floats, rows: Int, width: Int, part: Int, parts: Int) -> None:
     """The sum of each row."""
     for row in range(*v.share(rows, LANES, part, parts)):
-        total = v.splat(0.0)
-        for i in range(0, width, LANES):
-            total = v.add(total, v.load_some(x, row * width + i, width - i))
-        out[row] = v.lane_sum(total)
+        total = 0.0
+        for first in range(0, width, LONG_ROW):
+            sums = v.splat(0.0)
+            for i in range(first, min(first + LONG_ROW, width), LANES):
+                sums = v.add(sums, v.load_some(x, row * width + i, width - i))
+            total += v.lane_sum(sums)
+        out[row] = total
 
 
 def row_maxima(out: Floats, x: Floats, rows: Int, width: Int, part: Int, parts: Int) -> None:
     """The maximum of each row."""
     for row in range(*v.share(rows, LANES, part, parts)):
-        best = x[row * width]
-        for i in range(1, width):
-            best = max(best, x[row * width + i])
-        out[row] = best
+        best = lowest = v.splat(-math.inf)
+        for i in range(0, width, LANES):
+            best = v.maximum(best, v.load_over(x, row * width + i, width - i, lowest))
+        out[row] = v.lane_maximum(best)

@@ -18,7 +18,6 @@ from numba.core import event
 
 from minidl.fast import elementwise, moves, products
 from minidl.fast import vectors as v
-from minidl.fast.elementwise import SLOT_BITS
 from minidl.fast.vectors import Int, Words, compiled
 
 KERNELS: list[Any] = [
@@ -51,12 +50,11 @@ def _caller(function: Any) -> Any:
         def emit(context: Any, b: Any, _: Any, values: Any) -> Any:
             items = []
             for index, kind in enumerate(kinds):
-                word = b.load(b.gep(values[0], [v.INT64(index)]))
-                item = b.ashr(word, v.INT64(SLOT_BITS))
-                if kind != types.int64:
-                    base = b.load(b.gep(values[1], [b.and_(word, v.INT64((1 << SLOT_BITS) - 1))]))
-                    item = b.inttoptr(b.add(base, item), context.get_value_type(kind))
-                items.append(item)
+                word = b.gep(values[0], [v.INT64(index)])
+                if kind == types.int64:
+                    items.append(b.load(word))
+                else:
+                    items.append(b.inttoptr(v.emit_address(b, word, values[1]), context.get_value_type(kind)))
             return context.make_tuple(b, kinds, items)
 
         return kinds(words, bases), emit
@@ -87,13 +85,13 @@ def _claim(counters: Words, part: Int, stage: Int) -> bool:
     return v.atomic_raise(v.at(counters, (part + 1) * COUNTER_WORDS), stage) < stage
 
 
-def _replay_for(source_digest: str) -> Any:
+def _replay_for(cache_key: str) -> Any:
     def replay(
         tape_address: int, calls: int, slots: Any, steps: int,
         scratch: int, bases_address: int, counters_address: int, me: int, threads: int,
     ) -> None:  # fmt: skip
         """Run `calls` calls `steps` times. `slots` has the `id` of each array, and then their strides."""
-        len(source_digest)  # numba's cache is keyed on what a function closes over, but not on other files
+        len(cache_key)  # numba's cache is keyed on what a function closes over, but not on other files
         tape, bases, done = v.words(tape_address), v.words(bases_address), v.words(counters_address)
         bases[ABSOLUTE], bases[BASES], bases[SCRATCH] = 0, bases_address, scratch
         arrays, stage, due = len(slots) // 2, 0, 0
@@ -137,8 +135,16 @@ class _Notice(event.Listener):
 def replay() -> Any:
     """The compiled loop, from numba's cache if it is there."""
     sources = b"".join(Path(str(module.__file__)).read_bytes() for module in (v, elementwise, moves, products))
-    loop = numba.njit(nogil=True, error_model="numpy")(_replay_for(hashlib.sha256(sources).hexdigest()))
+    key = f"{hashlib.sha256(sources).hexdigest()} {v.LANES} {v.REGISTERS}"
+    loop = numba.njit(nogil=True, error_model="numpy")(_replay_for(key))
+    signature = (types.int64, types.int64, types.int64[::1], *[types.int64] * 6)
     with contextlib.suppress(RuntimeError):  # with no folder to write to, each process compiles
         loop.enable_caching()
     with event.install_listener("numba:compile", _Notice()):
-        return loop.compile((types.int64, types.int64, types.int64[::1], *[types.int64] * 6))
+        with contextlib.suppress(Exception):  # a damaged file may raise anything; other errors come again below
+            return loop.compile(signature)
+        if not loop.signatures:
+            loop.recompile()  # with nothing compiled, this only empties the cache
+        with contextlib.suppress(OSError):  # compiled, but the disk is full
+            loop.compile(signature)
+        return loop.compile(signature)

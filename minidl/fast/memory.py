@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minidl.fast.elementwise import SLOT_BITS
-from minidl.fast.machine import ARENA
+from minidl.fast.machine import ABSOLUTE, ARENA
+from minidl.fast.vectors import SLOT_BITS
 from minidl.settings import Shape
 
 LINE = 64  # bytes in a cache line
+FLOAT = np.dtype(np.float32)
 KEPT_BYTES = 256 << 20  # a larger workspace is freed after the call
 
 
@@ -24,6 +25,8 @@ class Buffer:
     size: int = 0
     slot: int = ARENA
     start: int = 0
+    dtype: np.dtype = FLOAT
+    read_only: bool = False
 
 
 class Place(NamedTuple):
@@ -33,8 +36,21 @@ class Place(NamedTuple):
     offset: int = 0
 
     def word(self) -> int:
-        """As `elementwise.resolve` reads it."""
-        return (self.buffer.start + 4 * self.offset) << SLOT_BITS | self.buffer.slot
+        """As `vectors.address` reads it."""
+        start, slot = self.buffer.start + 4 * self.offset, self.buffer.slot
+        return start if slot == ABSOLUTE else start << SLOT_BITS | slot << 1 | 1
+
+
+def misfit(array: object, dtype: np.dtype, size: int, is_written: bool) -> ValueError:
+    """The error for an array that a kernel cannot be given."""
+    wanted = f"{'a writable' if is_written else 'an'} aligned, C-ordered {dtype} array of {size} values"
+    got = f"a {type(array).__name__}"
+    if isinstance(array, np.ndarray):
+        flags = {"read-only": not array.flags.writeable, "unaligned": not array.flags.aligned}
+        got = ", ".join(
+            [f"{array.dtype} of shape {array.shape}", f"strides {array.strides}", *filter(flags.get, flags)]
+        )
+    return ValueError(f"The kernels need {wanted}, but got {got}. Pass np.array(values, np.{dtype}, order='C').")
 
 
 @functools.lru_cache(64)  # the chunks of a batch then share their tables, which saves cache

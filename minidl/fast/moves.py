@@ -1,7 +1,11 @@
 """Kernels that pool and move values. A window is a start in `starts` plus each offset in `taps`."""
 
+import math
+
 from minidl.fast import vectors as v
-from minidl.fast.vectors import LANES, Floats, Int, Table, compiled
+from minidl.fast.vectors import LANES, Floats, Int, Table, Vector, compiled
+
+LARGE_WINDOW = 1024
 
 
 @compiled
@@ -46,11 +50,28 @@ def shift(
 ) -> None:
     """Move each image by its (down, right) offsets onto `out`, which starts as zeros."""
     for image in range(*v.share(images, 1, part, parts)):
+        if not (abs(offsets[2 * image]) < height and abs(offsets[2 * image + 1]) < width):
+            continue
         down, right = int(offsets[2 * image]), int(offsets[2 * image + 1])
-        for row in range(max(down, 0), min(height + down, height) if abs(right) < width else 0):
+        for row in range(max(down, 0), min(height + down, height)):
             target = (image * height + row) * width + max(right, 0)
             source = (image * height + row - down) * width + max(-right, 0)
             _copy_run(v.at(out, target * channels), v.at(x, source * channels), (width - abs(right)) * channels)
+
+
+@compiled
+def _long_sum(x: Floats, taps: Table, size: Int, count: Int) -> Vector:
+    """The sum of a window, a few taps at a time, where what each addition loses joins the next (Kahan's sum)."""
+    total = lost = v.splat(0.0)
+    for first in range(0, size, 32):
+        some = lost
+        for tap in range(first, min(first + 32, size)):
+            some = v.add(some, v.load_some(x, taps[tap], count))
+        before, total = total, v.add(total, some)
+        lost = v.only_where(
+            v.greater(v.splat(math.inf), v.absolute(total)), v.subtract(some, v.subtract(total, before))
+        )
+    return total
 
 
 def pool(
@@ -70,9 +91,12 @@ def pool(
         for c in range(0, channels, LANES):
             source, count = v.at(x, starts[window] + c), channels - c
             result = v.load_some(source, 0, count)
-            for tap in range(1, size):
-                value = v.load_some(source, taps[tap], count)
-                result = v.maximum(result, value) if is_max else v.add(result, value)
+            if is_max or size <= LARGE_WINDOW:
+                for tap in range(1, size):
+                    value = v.load_some(source, taps[tap], count)
+                    result = v.maximum(result, value) if is_max else v.add(result, value)
+            else:
+                result = _long_sum(source, taps, size, count)
             v.store_some(out, window * channels + c, count, result)
 
 

@@ -14,6 +14,8 @@ from minidl.settings import Pair, Shape
 
 def _windows(x: Symbol, size: Shape, stride: Pair) -> tuple[Shape, Shape]:
     """The shape, (n, down, across), and the strides of the windows' first pixels."""
+    if x.ndim != 4 or min(*size, *stride) < 1 or size[0] > x.shape[1] or size[1] > x.shape[2]:
+        raise ValueError(f"A window of {size[:2]} with stride {stride} does not fit images of shape {x.shape}.")
     image, row, column, _ = x.strides
     return (len(x), *window_counts(x.shape[1:], size, stride)), (image, row * stride[0], column * stride[1])
 
@@ -89,7 +91,7 @@ def _kernel_grad(x: Symbol, grad: Symbol, kernel_shape: Shape, stride: Pair) -> 
 
 def conv2d_input_grad(grad: Symbol, kernel: Symbol, shape: Shape, stride: Pair) -> Symbol:
     height, width, channels, filters = kernel.shape
-    by_filter, result = kernel.reshape(-1, filters).T.plain(), _filled(grad, shape, 0)
+    by_filter, result = kernel.reshape(-1, filters).T.plain(), _expect(_filled(grad, shape, 0), (*shape[:3], channels))
     (n, down, across), (image, row, column) = _windows(result, kernel.shape, stride)
     grad = _expect(grad, (n, down, across, filters))
     # Windows overlap, but not one kernel row of those at different heights: so go down the columns.
@@ -145,6 +147,8 @@ def avg_pool_grad(grad: Symbol, shape: Shape, size: Pair, stride: Pair) -> Symbo
 
 def pad(x: Symbol, margins: Margins, value: float) -> Symbol:
     (top, bottom), (left, right) = margins
+    if min(top, bottom, left, right) < 0:
+        raise ValueError(f"Margins cannot be negative, but they are {margins}.")
     n, height, width, channels = x.shape
     result = _filled(x, (n, top + height + bottom, left + width + right, channels), value)
     x.copy_to(result[:, top : top + height, left : left + width])
@@ -165,6 +169,7 @@ def gather(source: Symbol, rows: Symbol, shape: Shape) -> Symbol:
     """The rows of `source` that the int32 numbers in `rows` name, as an array of this shape."""
     result = source.tape.new(shape)
     length = result.strides[0]
+    source.tape.picks_rows(_expect(rows, shape[:1]), source, length)
     source.tape.call(
         moves.copy, result.size // 2,
         out=result, out_starts=offsets(shape[:1], (length,)),
@@ -174,6 +179,9 @@ def gather(source: Symbol, rows: Symbol, shape: Shape) -> Symbol:
 
 
 def _look_up(out: Symbol, x: Symbol, indices: Symbol, table: Symbol) -> Symbol:
+    _expect(table, (len(table), table.shape[1]))
+    if not out.is_plain:
+        raise ValueError("A table that is added to must be in C order.")
     out.tape.call(
         moves.look_up, indices.size * table.shape[1] // 4,
         out=out, x=x.plain(), indices=indices.plain(), count=indices.size,

@@ -3,7 +3,8 @@
     out[out_rows[m] + n] = start + sum over k of  a[a_rows[m] + a_columns[k]] * b[b_rows[k] + n]
 
 The tables make `a` a matrix, its transpose, or the windows of some images, without a copy. The sum runs over
-a list of k, from which those where `a` is zero are dropped when that pays. Dropping them changes no bit.
+a list of k, from which those where `a` is zero are dropped when that pays. Dropping them changes no bit,
+so long as `b` is finite.
 """
 
 from typing import Any
@@ -95,9 +96,18 @@ def _densities(a: Floats, a_rows: Table, rows: Int, a_columns: Table, depth: Int
     return flat / (32 * TALL), tall / 32
 
 
+@compiled
+def _is_finite(x: Floats, size: Int) -> bool:
+    found, whole = v.splat(0.0), size - size % LANES
+    for i in range(0, whole, LANES):
+        found = v.either(found, v.subtract(v.load(x, i), v.load(x, i)))
+    rest = v.load_some(x, whole, size - whole)
+    return v.count_nonzero(v.either(found, v.subtract(rest, rest))) == 0
+
+
 def product(
     out: Floats, out_rows: Table, start: Floats, start_moves: Int,
-    a: Floats, a_rows: Table, a_columns: Table, layout: Int, b: Floats, b_rows: Table,
+    a: Floats, a_rows: Table, a_columns: Table, layout: Int, b: Floats, b_rows: Table, b_checked: Int,
     rows: Int, depth: Int, width: Int, segments: Int, out_segment: Int, b_segment: Int,
     depth_block: Int, row_unit: Int, tallest: Int, every_k: Table, scratch: Table, part: Int, parts: Int,
 ) -> None:  # fmt: skip
@@ -105,6 +115,7 @@ def product(
 
     Args:
         start: What to add to: laid out like `out` if `start_moves`, else a single row, such as a bias.
+        b_checked: How many values of `b` must be found finite before a zero is dropped, as 0 * NaN is NaN.
         segments: A row of `out` and of `b` may be several runs of `width`, as the rows of a window are.
         depth_block: How many k to take at a time, so that their rows of `b` stay in cache.
         row_unit: Threads share out the rows in multiples of this, or share out the columns if it is 0.
@@ -122,13 +133,15 @@ def product(
         skips = layout != SCATTERED and skipping_cycles < tall_cycles
         flat_cycles = flat_cycles * (flat_share + 4 / depth_block) + (0.2 if layout == ALONG_K else 1.5)
         all_flat = flat_cycles < (skipping_cycles if skips else tall_cycles)
+        if (skips or all_flat) and not _is_finite(b, b_checked):
+            skips = all_flat = False
 
     for first in range(0, depth if vectors else 0, depth_block):
         end, m = min(first + depth_block, depth), top
         while m < bottom:
             is_flat = all_flat or bottom - m <= TALL // 4
             height, live = 1 if is_flat else min(tallest, bottom - m), v.at(every_k, first)
-            if skips or all_flat or (is_flat and layout == ALONG_K):
+            if skips or all_flat or (is_flat and layout == ALONG_K and not b_checked):
                 live = scratch
                 _list_live(live, a, v.at(a_rows, m), a_columns, layout, height, first, end)
             most, first_tile = (FLAT_VECTORS, TALL_VECTORS - 1) if is_flat else (TALL_VECTORS, -1)

@@ -12,7 +12,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from minidl.fast import elementwise, moves, products
 from minidl.fast.elementwise import OPERATIONS
-from minidl.fast.machine import SCRATCH
+from minidl.fast.machine import ABSOLUTE, SCRATCH
 from minidl.fast.memory import Buffer, Place, offsets
 from minidl.fast.vectors import LANES
 from minidl.settings import Shape
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from minidl.fast.tape import Tape
 
 CACHE_VALUES = 100_000  # how much of a product's right operand to work on at a time
+LONG_PRODUCT = 1 << 18  # a longer sum is made in pieces, as float32 would lose its last terms
 
 #: The functions that the kernel lacks, in terms of those that it has.
 DERIVED: dict[str, Callable[..., Any]] = {
@@ -163,6 +164,17 @@ def product(
 ) -> None:
     """Record `products.product`. Arguments that are not given are those of plain matrices."""
     rows, depth, whole_width = len(a_rows), len(a_columns), width * given.get("segments", 1)
+    if depth > LONG_PRODUCT and "start" not in given:
+        b_rows, firsts = given.pop("b_rows", offsets((depth,), (whole_width,))), range(0, depth, LONG_PRODUCT)
+        pieces = out.tape.new((len(firsts), out.size))
+        for i, first in enumerate(firsts):
+            some, skipped = slice(first, first + LONG_PRODUCT), int(a_columns[first])
+            rest = replace(a, place=Place(a.place.buffer, a.place.offset + skipped))
+            product(pieces[i : i + 1], rest, a_rows, a_columns[some] - skipped, b, width, **given, b_rows=b_rows[some])
+        out[...] = pieces.sum(axis=(0,)).reshape(out.shape)
+        return
+    # For a few rows, checking the weights would take as long as the product. Training keeps them finite.
+    is_trusted = b.place.buffer.slot == ABSOLUTE and rows < 128
     blocks = -(-depth // min(max(CACHE_VALUES // whole_width, 64), products.MOST_DEPTH))
     arguments = {
         "out_rows": offsets((rows,), (whole_width,)),
@@ -170,6 +182,7 @@ def product(
         "start_moves": 0,
         "layout": products.SCATTERED,
         "b_rows": offsets((depth,), (whole_width,)),
+        "b_checked": 0 if is_trusted else b.size,
         "segments": 1,
         "out_segment": width,
         "b_segment": width,

@@ -10,9 +10,9 @@ import numpy as np
 
 from minidl.fast import calls, elementwise, machine
 from minidl.fast.calls import FIXED, SCALAR, STREAM, Call, Operand, Operation
-from minidl.fast.elementwise import OPERATIONS, SLOT_BITS
+from minidl.fast.elementwise import OPERATIONS
 from minidl.fast.machine import ABSOLUTE, ARENA, BASES, FIRST_ARRAY, SCRATCH
-from minidl.fast.memory import Buffer, Place, arenas, lay_out, scratches
+from minidl.fast.memory import FLOAT, Buffer, Place, arenas, lay_out, misfit, scratches
 from minidl.fast.sharing import SHARED_CALL, Sharing
 from minidl.fast.symbols import PerStep, Symbol
 from minidl.fast.vectors import LANES
@@ -31,7 +31,8 @@ class Tape:
         self.per_step: list[PerStep] = []
         self._per_step_buffer = Buffer()
         self._arrays: list[np.ndarray] = []  # whatever the tape holds an address of
-        self._slot_count = FIRST_ARRAY
+        self._given: list[Buffer] = []  # what stands for each of the arrays that `run` is given
+        self._picks: set[tuple[int, int, int]] = set()
         self._zeros = self.constant(0)
 
     def new(self, shape: Shape) -> Symbol:
@@ -55,13 +56,27 @@ class Tape:
         return symbol.shape
 
     def _give_slot(self, buffer: Buffer) -> None:
-        buffer.slot, self._slot_count = self._slot_count, self._slot_count + 1
+        buffer.slot = FIRST_ARRAY + len(self._given)
+        self._given.append(buffer)
 
-    def existing(self, array: np.ndarray) -> Symbol:
+    def picks_rows(self, numbers: Symbol, source: Symbol, length: int) -> None:
+        """Note that one argument holds int32 numbers of the rows of another, which has any number of them."""
+        numbers.place.buffer.dtype = np.dtype(np.int32)
+        self._picks.add((numbers.place.buffer.slot - FIRST_ARRAY, source.place.buffer.slot - FIRST_ARRAY, length))
+
+    def existing(self, array: np.ndarray, dtype: np.dtype = FLOAT) -> Symbol:
         """A C-ordered array that stays where it is, such as a parameter's."""
-        assert array.flags.c_contiguous
+        if not (
+            isinstance(array, np.ndarray)
+            and array.dtype == dtype
+            and (flags := array.flags).c_contiguous
+            and flags.aligned
+        ):
+            raise misfit(array, dtype, np.size(array), is_written=False)
         self._arrays.append(array)
-        return Symbol(self, Place(Buffer(array.size, ABSOLUTE, array.ctypes.data)), array.shape)
+        return Symbol(
+            self, Place(Buffer(array.size, ABSOLUTE, array.ctypes.data, dtype, not flags.writeable)), array.shape
+        )
 
     def constant(self, value: Any) -> Symbol:
         """A copy of an array, or a vector full of one number."""
@@ -76,7 +91,7 @@ class Tape:
     def call(self, kernel: Any, cycles: int, **arguments: Any) -> None:
         """Record a call that takes roughly this many cycles."""
         for name, value in arguments.items():
-            value = self.existing(value) if isinstance(value, np.ndarray) else value
+            value = self.existing(value, np.dtype(np.int32)) if isinstance(value, np.ndarray) else value
             arguments[name] = value.place if isinstance(value, Symbol) else value
         self.calls.append(Call(kernel, cycles, arguments, self.lane))
 
@@ -114,8 +129,13 @@ class Tape:
     def finish(self) -> None:
         """Optimise the calls, give the temporary arrays their places, and encode it all."""
         if self.per_step:
+            self._per_step_buffer.size = len(self.per_step) * LANES
             self._give_slot(self._per_step_buffer)
         final = calls.merge_formulas(calls.fold_sums(calls.without_dead(self.calls), self._zeros.place.buffer))
+        written = {call.written() for call in self.calls}
+        if any(buffer.read_only for buffer in written):
+            raise ValueError("The kernels cannot write to a read-only array. Pass a copy of it.")
+        self._needs = [(buffer.dtype, buffer.size, buffer in written) for buffer in self._given]
         del self.calls, self._zeros  # a symbol refers to its tape, and the cycle would keep weights alive
         # What a lane works on belongs to the thread that runs it.
         self._bases_at = lay_out([call.buffers() for call in final if call.lane is not None], SCRATCH, SCRATCH_BYTES)
@@ -138,19 +158,37 @@ class Tape:
                 [OPERATIONS.index(op.name), op.period, *(n for at, how in op.operands for n in (at.word(), *how))]
                 for op in call.operations
             ]
-            operations = self.existing(np.array(rows, np.int64)).place
+            operations = self.existing(np.array(rows, np.int64), np.dtype(np.int64)).place
             call.arguments.update(operations=operations, length=len(rows), bases=Place(Buffer(slot=BASES)))
         values = [call.arguments[name] for name in machine.parameters(call.kernel)]
-        return [value.word() if isinstance(value, Place) else int(value) << SLOT_BITS for value in values]
+        return [value.word() if isinstance(value, Place) else int(value) for value in values]
 
     def run(self, arrays: list[np.ndarray], steps: int = 1, strides: Sequence[int] = ()) -> None:
         """Replay the tape `steps` times. Each step, each of `arrays` moves on by its stride, in bytes."""
+        self._check(arrays, steps, strides)
         arrays = [arenas.take(self._arena_bytes)[0], *arrays]
         slots = np.array([*map(id, arrays), 0, *(strides or [0] * (len(arrays) - 1))], np.int64)
         if self._sharing.is_worthwhile(steps):
             self._sharing.run(functools.partial(self._run_on_threads, arrays, slots, steps), steps)
         else:
             self._take_part(slots, steps, 0, 0, 1)
+
+    def _check(self, arrays: list[np.ndarray], steps: int, strides: Sequence[int]) -> None:
+        """The kernels check no index, so whatever they would misread must stop here."""
+        if len(arrays) != len(self._needs) or (strides and len(strides) != len(arrays)):
+            raise ValueError(f"The tape takes {len(self._needs)} arrays, but got {len(arrays)} with strides {strides}.")
+        firsts = [_first_step(*each, steps) for each in zip(arrays, strides, strict=True)] if strides else arrays
+        for array, (dtype, size, is_written) in zip(firsts, self._needs):  # noqa: B905  (a keyword takes time)
+            if not (
+                isinstance(array, np.ndarray) and array.dtype == dtype and array.size >= size
+                and (flags := array.flags).c_contiguous and flags.aligned and (flags.writeable or not is_written)
+            ):  # fmt: skip
+                raise misfit(array, dtype, size, is_written)
+        for numbers, source, length in self._picks:
+            if (int(arrays[numbers].view(np.uint32).max()) + 1) * length > firsts[source].size:
+                raise ValueError(
+                    f"Row numbers must be from 0 to {firsts[source].size // length - 1}, but some are not."
+                )
 
     def _run_on_threads(self, arrays: list[np.ndarray], slots: np.ndarray, steps: int, threads: int) -> None:
         counters = np.zeros((1 + max(threads, self.code[:, machine.PARTS].max())) * machine.COUNTER_WORDS, np.int64)
@@ -161,8 +199,17 @@ class Tape:
         with_helpers(work, threads)
 
     def _take_part(self, slots: np.ndarray, steps: int, counters: int, thread: int, threads: int) -> None:
-        scratch = scratches.take(self._bases_at + 8 * self._slot_count)
+        scratch = scratches.take(self._bases_at + 8 * (FIRST_ARRAY + len(self._needs)))
         self._replay(*self._start, slots, steps, scratch[1], scratch[1] + self._bases_at, counters, thread, threads)
+
+
+def _first_step(array: np.ndarray, stride: int, steps: int) -> np.ndarray:
+    """What the first step sees of an array. One that moves must have a row for each step."""
+    if not stride or not isinstance(array, np.ndarray):
+        return array
+    if array.strides[:1] != (stride,) or len(array) < steps or stride % 4:
+        raise ValueError(f"An array of shape {array.shape} does not have {steps} rows that are {stride} bytes apart.")
+    return array[:1]
 
 
 def _is_shared(call: Call) -> bool:

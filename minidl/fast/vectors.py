@@ -5,20 +5,26 @@ Each function below emits an instruction or two of portable LLVM, which LLVM the
 
 import functools
 import inspect
-import os
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, TypeAlias
 
 import numba
 from llvmlite import ir
 from numba import extending, types
-from numba.core import cgutils, codegen
+from numba.core import cgutils, registry
 
-_FEATURES = os.environ.get("NUMBA_CPU_FEATURES") or codegen.get_host_cpu_features()
-_HAS = {feature[1:] for feature in _FEATURES.split(",") if feature.startswith("+")}
-#: How many floats a register holds, and how many registers there are.
-LANES = 16 if "avx512f" in _HAS else 8 if "avx" in _HAS else 4
-REGISTERS = 32 if _HAS & {"avx512f", "neon"} else 16
+
+def register_file(triple: str, features: str) -> tuple[int, int]:
+    """How many floats a register holds, and how many registers there are, on one of LLVM's targets."""
+    if triple.startswith(("aarch64", "arm64")):  # by name, since LLVM lists no features on macOS
+        return 4, 32
+    return (16, 32) if "+avx512" in features else (8, 16) if "+avx" in features else (4, 16)
+
+
+# numba's target, which its settings may make another processor than this one.
+_TRIPLE, _, _FEATURES = registry.cpu_target.target_context.codegen().magic_tuple()
+LANES, REGISTERS = register_file(_TRIPLE, _FEATURES)
+SLOT_BITS = 24
 
 _I32, INT64 = ir.IntType(32), ir.IntType(64)
 _VECTOR, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_I32, LANES)
@@ -101,6 +107,16 @@ def words(b: Any, address: Int) -> Words:
     return b.inttoptr(address, INT64.as_pointer())
 
 
+def emit_address(b: Any, word: Words, bases: Words) -> Int:
+    """An even word is an address. An odd one has the number of a slot in `bases`, and above it an offset."""
+    is_relative = b.neg(b.and_(word := b.load(word), INT64(1)))  # all ones, or all zeros
+    slot = b.and_(b.lshr(word, INT64(1)), b.and_(is_relative, INT64((1 << SLOT_BITS - 1) - 1)))
+    return b.add(b.load(b.gep(bases, [slot])), b.ashr(word, b.and_(is_relative, INT64(SLOT_BITS))))
+
+
+address = instruction(emit_address)
+
+
 @instruction
 def registers(b: Any) -> Vectors:
     """Room for vectors. It ends up in registers, provided that every index into it unrolls to a constant."""
@@ -122,11 +138,20 @@ def store(b: Any, target: Floats, index: Int, value: Vector) -> None:
     b.store(value, _place(b, target, index), align=4)
 
 
+def _masked_load(b: Any, source: Any, index: Any, count: Any, others: Any) -> Any:
+    return _call(b, f"masked.load.v{LANES}f32.p0", _VECTOR, _place(b, source, index), _I32(4), _first(b, count), others)
+
+
 @instruction
 def load_some(b: Any, source: Floats, index: Int, count: Int) -> Vector:
     """The first `count` lanes, and zeros. Memory beyond them is not touched."""
-    name = f"masked.load.v{LANES}f32.p0"
-    return _call(b, name, _VECTOR, _place(b, source, index), _I32(4), _first(b, count), _ZEROS)
+    return _masked_load(b, source, index, count, _ZEROS)
+
+
+@instruction
+def load_over(b: Any, source: Floats, index: Int, count: Int, others: Vector) -> Vector:
+    """The first `count` lanes, and the rest of `others`."""
+    return _masked_load(b, source, index, count, others)
 
 
 @instruction
@@ -153,6 +178,14 @@ def _comparison(symbol: str) -> Any:
     return _binary(lambda b, x, y: b.select(b.fcmp_ordered(symbol, x, y), ir.Constant(_VECTOR, 1.0), _ZEROS))
 
 
+def _extreme(symbol: str, either_nan: bool) -> Callable[[Any, Any, Any], Any]:
+    def emit(b: Any, x: Any, y: Any) -> Any:
+        result = b.select(b.fcmp_ordered(symbol, y, x), y, x)
+        return b.select(b.fcmp_unordered("uno", y, y), y, result) if either_nan else result
+
+    return emit
+
+
 def _bits(b: Any, x: Any) -> Any:
     return b.bitcast(x, _INTS)
 
@@ -164,9 +197,10 @@ sqrt, absolute, floor = (
 )
 # These give 1 or 0.
 greater, greater_equal, equal = (_comparison(symbol) for symbol in (">", ">=", "=="))
-# A NaN in the first argument is passed on, so that divergence shows.
-maximum = _binary(lambda b, x, y: b.select(b.fcmp_ordered(">", y, x), y, x))
-minimum = _binary(lambda b, x, y: b.select(b.fcmp_ordered("<", y, x), y, x))
+# The first pair passes on a NaN in either argument. The second, a single instruction, only one in the first.
+maximum, minimum, at_least, at_most = (_binary(_extreme(symbol, nan)) for nan in (True, False) for symbol in "><")
+#: The second argument where the first is not 0, and 0 elsewhere.
+only_where = _binary(lambda b, x, y: b.select(b.fcmp_unordered("!=", x, _ZEROS), y, _ZEROS))
 either = _binary(lambda b, x, y: b.bitcast(b.or_(_bits(b, x), _bits(b, y)), _VECTOR))
 # A float's bits as a number are 2**23 * (exponent + 127) plus a fraction: the start of exp and of log.
 bits_of = _unary(lambda b, x: b.sitofp(_bits(b, x), _VECTOR))
@@ -186,12 +220,17 @@ def multiply_add(b: Any, x: Vector, y: Vector, z: Vector) -> Vector:
     return _call(b, f"fmuladd.v{LANES}f32", _VECTOR, x, y, z)
 
 
-@instruction
-def lane_sum(b: Any, x: Vector) -> Float:
-    half = LANES
-    while half := half // 2:
-        x = b.fadd(x, b.shuffle_vector(x, x, ir.Constant(_INTS, [i ^ half for i in range(LANES)])))
-    return b.extract_element(x, _I32(0))
+def _across_lanes(combine: Callable[[Any, Any, Any], Any]) -> Any:
+    def across(b: Any, x: Vector) -> Float:
+        half = LANES
+        while half := half // 2:
+            x = combine(b, x, b.shuffle_vector(x, x, ir.Constant(_INTS, [i ^ half for i in range(LANES)])))
+        return b.extract_element(x, _I32(0))
+
+    return instruction(across)
+
+
+lane_sum, lane_maximum = _across_lanes(ir.IRBuilder.fadd), _across_lanes(_extreme(">", either_nan=True))
 
 
 def _nonzero(b: Any, x: Any) -> tuple[Any, Any]:
@@ -208,9 +247,14 @@ def count_nonzero(b: Any, x: Vector) -> Int:
 def list_nonzero(b: Any, x: Vector, first: Int, target: Table) -> Int:
     """Write `first + lane` for each lane that is not zero, and return how many. May write up to LANES."""
     mask, count = _nonzero(b, x)
-    numbers = b.add(_LANE_NUMBERS, _spread(b, b.trunc(first, _I32)))
-    packed = _call(b, f"experimental.vector.compress.v{LANES}i32", _INTS, numbers, mask, ir.Constant(_INTS, None))
-    b.store(packed, b.bitcast(target, _INTS.as_pointer()), align=4)
+    if LANES == 16:
+        lanes = _call(b, "x86.avx512.mask.compress.v16i32", _INTS, _LANE_NUMBERS, _LANE_NUMBERS, mask)
+    else:  # other processors have no such instruction, but their masks are few enough for a table
+        rows = (sorted(range(LANES), key=lambda lane: not bits >> lane & 1) for bits in range(1 << LANES))
+        table = cgutils.global_constant(b, "lanes", cgutils.make_bytearray(b"".join(map(bytes, rows))))
+        bits, row = b.zext(b.bitcast(mask, ir.IntType(LANES)), INT64), ir.VectorType(ir.IntType(8), LANES)
+        lanes = b.zext(b.load(b.gep(b.bitcast(table, row.as_pointer()), [bits]), align=1), _INTS)
+    b.store(b.add(lanes, _spread(b, b.trunc(first, _I32))), b.bitcast(target, _INTS.as_pointer()), align=4)
     return count
 
 

@@ -16,6 +16,7 @@ from minidl.ops.sums import feature_sums
 from minidl.settings import Pair, Shape
 
 Margins = tuple[Pair, Pair]  # (top, bottom), (left, right)
+LONG_WINDOW = 64  # a longer side is summed in float64
 
 
 def window_counts(image: Shape, size: Shape, stride: Pair) -> Pair:
@@ -94,7 +95,11 @@ def _taps(shape: Shape, size: Pair, stride: Pair) -> Iterator[tuple[slice, slice
 
 def _pool(combine: np.ufunc, x: np.ndarray, size: Pair, stride: Pair) -> np.ndarray:
     """Down each column and then along each row, which takes fewer passes than window by window."""
-    for line, step in (((size[0], 1), (stride[0], 1)), ((1, size[1]), (1, stride[1]))):
+    for axis, line, step in ((1, (size[0], 1), (stride[0], 1)), (2, (1, size[1]), (1, stride[1]))):
+        if max(line) > LONG_WINDOW:
+            windows = sliding_window_view(x, max(line), axis)[:, :: step[0], :: step[1]]
+            x = combine.reduce(windows, axis=-1, dtype=np.float64).astype(x.dtype)
+            continue
         first, *others = (x[:, rows, columns] for rows, columns in _taps(x.shape, line, step))
         x = combine(first, others.pop()) if others else first.copy("K")
         for other in others:
