@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from minidl.data import DownloadError, download, load_fashion_mnist, load_mnist, load_mnist_sample, one_hot, write_idx
-from minidl.data.download import FILES
+from minidl.data.download import FILES, MIRRORS
 
 FULL_DATA = os.environ.get("MINIDL_DATA")
 PIXELS = np.random.default_rng(0).integers(0, 256, (8, 28, 28), np.uint8)
@@ -83,6 +83,13 @@ def test_every_layout_gives_the_same_arrays(folder, tmp_path, layout, zipped):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content if zipped else gzip.decompress(content))
     assert_is_the_data(load_mnist(str(tmp_path / "mine")))
+
+
+@pytest.mark.parametrize("suffix", [".xz", ".bz2"])
+def test_files_in_other_packings_are_found(tmp_path, suffix):
+    for name, array in zip(FILES, ARRAYS, strict=True):
+        write_idx((tmp_path / name).with_suffix(suffix), array)
+    assert_is_the_data(load_mnist(tmp_path))
 
 
 def test_the_two_data_sets_are_never_confused(folder, cache):
@@ -232,6 +239,20 @@ def test_a_name_lookup_that_fails_or_hangs_is_given_up(serve, monkeypatch, delay
     monkeypatch.setattr(socket, "getaddrinfo", look_up)
     monkeypatch.setattr(download, "PATIENCE_SECONDS", 1)
     with pytest.raises(DownloadError, match=cause):
+        load_mnist()
+
+
+def test_every_data_set_is_first_sought_over_https():
+    assert all(mirrors[0].startswith("https://") for mirrors in MIRRORS.values())
+
+
+def test_a_download_where_no_thread_can_start_says_what_to_do(serve, monkeypatch):
+    def start(thread):
+        raise RuntimeError("can't start new thread")
+
+    serve("good")
+    monkeypatch.setattr(threading.Thread, "start", start)
+    with pytest.raises(DownloadError, match=r"can't start new thread\nPut "):
         load_mnist()
 
 

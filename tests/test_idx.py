@@ -1,6 +1,10 @@
+import bz2
 import gzip
+import io
+import lzma
 import struct
 import tracemalloc
+import zipfile
 
 import numpy as np
 import pytest
@@ -45,7 +49,7 @@ def test_the_bytes_are_those_of_the_format(path):
 
 
 @seeded
-@given(array=idx_arrays, name=st.sampled_from(["a.idx", "a.gz"]))
+@given(array=idx_arrays, name=st.sampled_from(["a.idx", "a.gz", "a.bz2", "a.XZ"]))
 def test_arrays_round_trip(tmp_path, array, name):
     write_idx(tmp_path / name, array.T)
     result = read_idx(tmp_path / name)
@@ -73,7 +77,7 @@ def test_values_that_idx_cannot_hold_leave_the_file_alone(path, values):
     [
         (b"", "empty"),
         (b"\xef\xbb\xbf\n<!DOCTYPE html><html>", "web page"),
-        (b"PK\x03\x04", "not an IDX file"),
+        (b"7z\xbc\xaf", "not an IDX file"),
         (CLEAN + b"\0", "has more"),
         (struct.pack(">2I", 0x0801, 200_000_000), "cut short"),
         (gzip.compress(struct.pack(">2I", 0x0801, 200_000_000)), "cut short"),
@@ -81,10 +85,33 @@ def test_values_that_idx_cannot_hold_leave_the_file_alone(path, values):
         (struct.pack(">4I", 0x0803, 0, 2**32 - 1, 2**32 - 1), "limit"),
         (ZIPPED + gzip.compress(bytes(2**20)) * 2000, "has more"),
     ],
-    ids=["empty", "page", "zip", "long", "lying", "lying gzip", "huge", "huge but empty", "gzip bomb"],
+    ids=["empty", "page", "7z", "long", "lying", "lying gzip", "huge", "huge but empty", "gzip bomb"],
 )
 def test_refusals_name_the_cause(path, content, cause):
     assert cause in str(read_or_refuse(path, content)).removeprefix(str(path))
+
+
+def zip_of(*names):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name in names:
+            archive.writestr(name, CLEAN)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [lzma.compress(CLEAN, preset=0), bz2.compress(CLEAN, 1), zip_of("values"), zip_of("a/", "a/b", "__MACOSX/._b")],
+    ids=["xz", "bzip2", "zip", "zip from a Mac"],
+)
+def test_other_packings_are_read_when_whole_and_refused_when_not(path, content):
+    np.testing.assert_array_equal(read_or_refuse(path, content), VALUES, strict=True)
+    for length in range(len(content)):
+        assert isinstance(read_or_refuse(path, content[:length]), ValueError)
+
+
+def test_a_zip_of_several_files_is_refused(path):
+    assert "Unpack it first" in str(read_or_refuse(path, zip_of("images", "labels")))
 
 
 def test_the_size_limit_can_be_chosen(path):

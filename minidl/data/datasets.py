@@ -17,7 +17,7 @@ def load_mnist(path: str | os.PathLike[str] | None = None, *, dtype: DTypeLike =
     """Load MNIST's handwritten digits: 60,000 to train on and 10,000 to test on.
 
     Args:
-        path: A folder with the four IDX files (gzipped or not, also under `mnist/` or `MNIST/raw/`), or
+        path: A folder with the four IDX files (packed or not, also under `mnist/` or `MNIST/raw/`), or
             Keras's `mnist.npz`. Without it the data is read from `$MINIDL_DATA/mnist`, by default in the
             user's cache folder, and downloaded there if it is missing.
         dtype: The floating-point type of the images.
@@ -108,7 +108,7 @@ def _load(dataset: str, path: str | os.PathLike[str] | None, dtype: DTypeLike) -
         problem = "is a file" if place.is_file() else "does not exist"
         problem = f"lacks {', '.join(missing)}" if place.is_dir() else problem
         raise ValueError(
-            f"{place} {problem}. Give the folder with the four IDX files of {dataset} (gzipped or not) or a "
+            f"{place} {problem}. Give the folder with the four IDX files of {dataset} (packed or not) or a "
             "Keras .npz file, or give no path to download the data."
         )
     return _read_split(arrays[0], arrays[1], dtype), _read_split(arrays[2], arrays[3], dtype)
@@ -138,7 +138,7 @@ def _find_idx_files(folder: Path, dataset: str, depth: int = 3) -> dict[str, Pat
 
 
 def _plain_name(name: str) -> str:
-    return re.sub(r"\.gz$|[-._]", "", name.lower())
+    return re.sub(r"\.(gz|bz2|xz|zip)$|[-._]", "", name.lower())
 
 
 def _open_npz(path: Path, key: str) -> StoredArray:

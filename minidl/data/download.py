@@ -17,7 +17,10 @@ FILES = (
 )
 MIRRORS = {
     "mnist": ["https://ossci-datasets.s3.amazonaws.com/mnist/", "https://storage.googleapis.com/cvdf-datasets/mnist/"],
-    "fashion-mnist": ["http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/"],
+    "fashion-mnist": [
+        "https://storage.googleapis.com/tensorflow/tf-keras-datasets/",
+        "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
+    ],
 }
 SHA256 = {  # in the order of FILES
     "mnist": [
@@ -52,7 +55,7 @@ def download(dataset: str, names: list[str], folder: Path) -> None:
                 write_atomically(folder / name, _fetch(mirror + name, SHA256[dataset][FILES.index(name)]))
                 missing.remove(name)
             return
-        except OSError as error:
+        except (OSError, RuntimeError) as error:  # the latter where no thread can start
             failures.append(f"  {mirror}: {error}\n")
     raise DownloadError(
         f"Could not download {dataset}.\n{''.join(failures)}"
@@ -78,8 +81,8 @@ def _fetch(url: str, sha256: str) -> bytes:
     # thread that can be left behind. Closing `received` ends it at its next write.
     thread = threading.Thread(target=receive, daemon=True)
     name = url.rpartition("/")[2]
+    thread.start()
     with received, tqdm(desc=f"Downloading {name}", unit="B", unit_scale=True, leave=False, disable=None) as bar:
-        thread.start()
         size, last_progress = 0, time.monotonic()
         while thread.is_alive():
             thread.join(0.05)

@@ -1,15 +1,14 @@
 """IDX, MNIST's file format: two zero bytes, a type byte, the number of axes, their sizes, then the values."""
 
 import gzip
+import importlib
 import math
 import os
 import struct
-import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from io import BufferedIOBase
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,6 +18,8 @@ from minidl.files import write_atomically
 MAX_BYTES = 2**28  # 256 MiB once unpacked: over five times MNIST's training images
 CHUNK_BYTES = 2**19
 TYPES = {0x08: ">u1", 0x09: ">i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+#: By a packed file's suffix: the bytes that it starts with, and the standard module that unpacks it.
+PACKINGS = {".gz": (b"\x1f\x8b", "gzip"), ".bz2": (b"BZh", "bz2"), ".xz": (b"\xfd7zXZ", "lzma")}
 
 
 class StoredArray(NamedTuple):
@@ -38,10 +39,10 @@ class StoredArray(NamedTuple):
 
 
 def read_idx(path: str | os.PathLike[str], *, max_bytes: int = MAX_BYTES) -> np.ndarray:
-    """Read an IDX file, gzipped or not, into an array of the shape and type that it declares.
+    """Read an IDX file into an array of the shape and type that it declares.
 
     Args:
-        path: The file. Its content, not its name, tells whether it is gzipped.
+        path: The file: plain, packed by gzip, bzip2 or xz, or alone in a zip. Its content, not its name, tells which.
         max_bytes: The largest array to accept, by default 256 MiB.
 
     Raises:
@@ -57,7 +58,7 @@ def read_idx(path: str | os.PathLike[str], *, max_bytes: int = MAX_BYTES) -> np.
 
 
 def write_idx(path: str | os.PathLike[str], array: ArrayLike) -> None:
-    """Write an array as an IDX file, gzipped if the name ends in `.gz`.
+    """Write an array as an IDX file, packed if the name ends in `.gz`, `.bz2` or `.xz`.
 
     IDX holds uint8, int8, int16, int32, float32 and float64. Other integers are stored in the first of
     those integer types that holds their values.
@@ -80,8 +81,11 @@ def write_idx(path: str | os.PathLike[str], array: ArrayLike) -> None:
         )
     header = struct.pack(f">HBB{array.ndim}I", 0, codes[0], array.ndim, *array.shape)
     content = header + array.astype(TYPES[codes[0]], copy=False).tobytes()
-    zipped = Path(path).suffix.lower() == ".gz"
-    write_atomically(path, gzip.compress(content, compresslevel=6, mtime=0) if zipped else content)
+    if (suffix := Path(path).suffix.lower()) == ".gz":
+        content = gzip.compress(content, compresslevel=6, mtime=0)  # the same array gives the same file
+    elif suffix in PACKINGS:
+        content = importlib.import_module(PACKINGS[suffix][1]).compress(content)
+    write_atomically(path, content)
 
 
 def open_idx(path: Path, max_bytes: int = MAX_BYTES) -> StoredArray:
@@ -91,7 +95,7 @@ def open_idx(path: Path, max_bytes: int = MAX_BYTES) -> StoredArray:
         if len(start) < 4 or start[:2] != b"\0\0" or start[2] not in TYPES or start[3] > 32:
             start += file.read(20)
             found = "a web page" if b"<" in start[:8] else f"it starts with {start!r}" if start else "empty"
-            raise ValueError(f"{path} is not an IDX file ({found}). Download the data file itself again.")
+            raise ValueError(f"{path} is not an IDX file ({found}). Unpack it, or download the data file itself.")
         sizes = file.read(4 * start[3])
     if len(sizes) < 4 * start[3]:
         raise ValueError(f"{path} is cut short inside its header. Download it again.")
@@ -120,14 +124,33 @@ def _read_chunks(path: Path, offset: int, size: int) -> Iterator[bytes]:
         promise = f"its header promises {size:,} bytes of values"
         if left:
             raise ValueError(f"{path} is cut short: {promise}, but it has {size - left:,}. Download it again.")
-        if file.read(1):  # reaching the end also makes gzip verify its checksum
+        if file.read(1):  # reaching the end also verifies a packed file's checksum
             raise ValueError(f"{path} is damaged: {promise}, but it has more. Download it again.")
 
 
 @contextmanager
-def _unpacked(path: Path) -> Iterator[BufferedIOBase]:
-    with path.open("rb") as file:
+def _unpacked(path: Path) -> Iterator[IO[bytes]]:
+    with path.open("rb") as file, ExitStack() as stack:
+        start = file.peek(8)
+        packer = next(
+            (importlib.import_module(name) for sign, name in PACKINGS.values() if start.startswith(sign)), None
+        )
         try:
-            yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            if start.startswith(b"PK"):
+                yield stack.enter_context(_only_member(file, path))
+            else:
+                yield stack.enter_context(packer.open(file)) if packer else file
+        except ValueError:
+            raise
+        except Exception as error:  # each packer reports damage with errors of its own
             raise ValueError(f"{path} is cut short or damaged ({error}). Download it again.") from None
+
+
+def _only_member(file: IO[bytes], path: Path) -> IO[bytes]:
+    import zipfile
+
+    archive = zipfile.ZipFile(file)
+    names = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX/")]
+    if len(names) != 1:
+        raise ValueError(f"{path} is a zip of {len(names)} files, not of one IDX file. Unpack it first.")
+    return archive.open(names[0])
