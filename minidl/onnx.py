@@ -1,8 +1,8 @@
 """Exporting a model to ONNX, so that it can predict where there is no Python. Needs the `onnx` extra."""
 
+import itertools
 import json
 import os
-import warnings
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -22,20 +22,26 @@ __all__ = ["export"]
 # Pinned, because the onnx package defaults to versions newer than most runtimes can read.
 OPSET, IR_VERSION = 17, 8
 MAX_BYTES = 2_000_000_000  # of weights: one protobuf message holds under 2 GiB
+#: A value over this many times its own spread has few digits left in float32.
+_FAR = 1e4
 #: The methods that decide a layer's output. A subclass that replaces one is no longer the layer we know.
 _COMPUTING_METHODS = ("forward", "predict", "normalize", "padded", "margins")
 
 
-def export(model: Sequential, path: str | os.PathLike[str]) -> None:
+def export(model: Any, path: str | os.PathLike[str]) -> None:
     """Write what `model.predict` computes as an ONNX file (opset 17, IR version 8).
 
     The input `"x"` is `(batch, *model.input_shape)` and the output is `"y"`. Any batch size works, and images
     keep their channels last. Both are float32, also for a float64 model, because ONNX Runtime cannot convolve
-    in float64; only a model that starts with `Embedding` takes int64. The column names of a DataFrame that
-    the model was trained on are kept in the metadata, as a JSON list under `"columns"`.
+    in float64. But a model that starts with `Embedding` takes int64, and where float32 would lose the digits
+    that matter, as of Unix times, that end is float64: the input if a `Standardize` has a mean of over 10,000
+    times its spread, and the output if a float64 model's last `Dense` has such a bias.
+
+    The metadata holds JSON lists: `"columns"`, the names in a DataFrame that the model was trained on, and
+    `"classes"`, a `Classifier`'s labels in the order of its outputs.
 
     Args:
-        model: A model that is built, of built-in layers.
+        model: A model that is built, of built-in layers, or a fitted estimator from `minidl.sklearn`.
         path: The file to write. If that fails, an earlier file there stays whole.
 
     Raises:
@@ -50,7 +56,8 @@ def export(model: Sequential, path: str | os.PathLike[str]) -> None:
         >>> session.run(["y"], {"x": np.ones((7, 4), np.float32)})[0].shape
         (7, 3)
     """
-    shape = instance("model", model, Sequential).input_shape
+    model, classes = _unwrapped(model)
+    shape = model.input_shape
     if shape is None:
         raise ValueError("The model has no weights yet. Give it input_shape=, or call fit or predict first.")
     named = [("the model", model), *model.named_parts("model.")]
@@ -66,12 +73,11 @@ def export(model: Sequential, path: str | os.PathLike[str]) -> None:
     if (size := 4 * sum(parameter.value.size for parameter in model.state())) > MAX_BYTES:
         raise ValueError(f"An ONNX file holds {MAX_BYTES:,} bytes of weights, but the model has {size:,}.")
 
-    graph, helper, types = _Graph(), onnx.helper, onnx.TensorProto
+    graph, helper = _Graph(model), onnx.helper
+    input_type = np.int64 if isinstance(next(iter(_leaves(model)), None), layers.Embedding) else graph.dtype
     graph.nodes.append(helper.make_node("Identity", [graph.layer(model, "x", shape)], ["y"]))
-    first = next((layer for layer in model.walk() if not isinstance(layer, Sequential)), None)
-    input_type = types.INT64 if isinstance(first, layers.Embedding) else types.FLOAT
-    x = helper.make_tensor_value_info("x", input_type, ["batch", *shape])
-    y = helper.make_tensor_value_info("y", types.FLOAT, ["batch", *model.output_shape(shape)])
+    x = helper.make_tensor_value_info("x", _tensor_type(input_type), ["batch", *shape])
+    y = helper.make_tensor_value_info("y", _tensor_type(graph.dtype), ["batch", *model.output_shape(shape)])
     file = helper.make_model(
         helper.make_graph(graph.nodes, "minidl", [x], [y], list(graph.constants.values())),
         opset_imports=[helper.make_opsetid("", OPSET)],
@@ -79,22 +85,76 @@ def export(model: Sequential, path: str | os.PathLike[str]) -> None:
         producer_name="minidl",
         producer_version=__version__,
     )
-    if model.seen.columns:
-        helper.set_model_props(file, {"columns": json.dumps(model.seen.columns)})
+    names = {"columns": model.seen.columns, "classes": classes}
+    helper.set_model_props(file, {key: json.dumps(value, default=str) for key, value in names.items() if value})
     write_atomically(path, file.SerializeToString())
+
+
+def _unwrapped(model: Any) -> tuple[Sequential, list[Any] | None]:
+    """The network, and the labels of its outputs if it is a classifier's."""
+    if not hasattr(model, "get_params"):
+        return instance("model", model, Sequential), None
+    if not hasattr(model, "model_"):
+        raise ValueError(
+            f"export takes a fitted Classifier or Regressor, but this {type(model).__name__} has no model_. "
+            "Call fit first, or pass a search's best_estimator_. A pipeline's other steps cannot be exported."
+        )
+    return model.model_, model.classes_.tolist() if hasattr(model, "classes_") else None
+
+
+def _leaves(model: Sequential) -> list[layers.Layer]:
+    """The layers in the order that they run, looking inside nested models."""
+    return [leaf for layer in model for leaf in (_leaves(layer) if isinstance(layer, Sequential) else [layer])]
+
+
+def _is_far(centre: np.ndarray, spread: np.ndarray) -> bool:
+    return bool(((spread > 0) & (np.abs(centre) > _FAR * spread)).any())
+
+
+def _has_far_bias(layer: layers.Layer, earlier: list[layers.Layer]) -> bool:
+    if not isinstance(layer, layers.Dense) or layer in earlier:
+        return False
+    return _is_far(layer.bias.value, np.linalg.norm(layer.weights.value, axis=0))
+
+
+def _runs_in_float64(layer: layers.Layer) -> bool:
+    return isinstance(layer, layers.Standardize | layers.Dense | layers.Flatten | layers.Reshape | layers.Dropout)
+
+
+def _tensor_type(dtype: DTypeLike) -> int:
+    return onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
 
 class _Graph:
     """The nodes and constants so far. Each method returns the name of the value that it adds."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: Sequential) -> None:
         self.nodes: list[Any] = []
         self.constants: dict[Hashable, Any] = {}
+        leaves, is_wide = _leaves(model), model.dtype == np.float64
+        # A float32 model keeps an input's digits only in its first layer, and runtimes lack float64 for many others.
+        early = itertools.takewhile(_runs_in_float64, leaves if is_wide else leaves[:1])
+        far = [
+            each
+            for each in early
+            if isinstance(each, layers.Standardize) and _is_far(each.mean.value, each.spread.value)
+        ]
+        #: The layer after which float32 is enough, and the one from which it is not.
+        self.narrows_after = far[-1] if far else None
+        self.widens_at = last if is_wide and leaves and _has_far_bias(last := leaves[-1], leaves[:-1]) else None
+        #: The type of the values at this point.
+        self.dtype: type = np.float64 if far else np.float32
 
     def layer(self, layer: layers.Layer, x: str, shape: Shape) -> str:
         convert = _converter(layer)
         assert convert is not None
-        return convert(self, layer, x, shape)
+        y = convert(self, layer, self.cast(x, np.float64) if layer is self.widens_at else x, shape)
+        return self.cast(y, np.float32) if layer is self.narrows_after else y
+
+    def cast(self, x: str, dtype: type) -> str:
+        """Compute in this type from here on."""
+        self.dtype = dtype
+        return self.op("Cast", x, to=_tensor_type(dtype))
 
     def op(self, kind: str, *inputs: str, **attributes: Any) -> str:
         name = f"{kind}_{len(self.nodes)}"
@@ -109,12 +169,12 @@ class _Graph:
         y = self.op(kind, self.op("Transpose", x, perm=[0, last, *range(1, last)]), *inputs, **attributes)
         return self.op("Transpose", y, perm=[0, *range(2, last + 1), 1])
 
-    def constant(self, value: ArrayLike, dtype: DTypeLike = np.float32, key: Hashable = None) -> str:
+    def constant(self, value: ArrayLike, dtype: DTypeLike | None = None, key: Hashable = None) -> str:
         name = f"constant_{len(self.constants)}"
-        key = key or name
+        key = (key or name, self.dtype)
         if key not in self.constants:
             with np.errstate(over="ignore"):
-                array = np.asarray(value, dtype)
+                array = np.asarray(value, dtype or self.dtype)
             if not np.isfinite(array).all():
                 raise ValueError(f"Weights must be finite in float32, but one is {np.abs(value).max():g}.")
             self.constants[key] = onnx.numpy_helper.from_array(array, name)
@@ -184,14 +244,8 @@ def _layer_norm(graph: _Graph, layer: layers.LayerNorm, x: str, shape: Shape) ->
 
 
 def _standardize(graph: _Graph, layer: layers.Standardize, x: str, shape: Shape) -> str:
-    mean, spread = graph.weights(layer.mean, layer.spread)
-    if layer.dtype == np.float64 and (np.abs(layer.mean.value) > 1e4 * layer.spread.value).any():
-        warnings.warn(
-            "Standardize has a feature whose mean is over 10,000 times its spread, so the float32 of an ONNX "
-            "file keeps few of the digits that matter. Subtract that mean from the data before training.",
-            stacklevel=1,
-        )
-    return graph.op("Div", graph.op("Sub", x, mean), spread)
+    mean, remainder, spread = graph.weights(layer.mean, layer.remainder, layer.spread)
+    return graph.op("Div", graph.op("Sub", graph.op("Sub", x, mean), remainder), spread)
 
 
 def _embedding(graph: _Graph, layer: layers.Embedding, x: str, shape: Shape) -> str:

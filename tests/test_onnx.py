@@ -206,11 +206,41 @@ def test_models_that_do_not_fit_a_file_are_refused(tmp_path, monkeypatch):
         export(model, tmp_path / "model.onnx")
 
 
-def test_a_feature_that_needs_float64_gives_a_warning(tmp_path):
-    model = Sequential([Standardize()], input_shape=1, dtype="float64")
-    model[0].adapt([[1.7e9], [1.7e9 + 60]])
-    with pytest.warns(UserWarning, match="Subtract that mean"):
-        export(model, tmp_path / "model.onnx")
+TIMES = 1_700_000_050 + np.arange(300.0)[:, None]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("before", "dtype"), [([], "float32"), ([], "float64"), ([Flatten()], "float64")])
+def test_unix_times_go_in_as_float64_and_keep_their_digits(tmp_path, before, dtype):
+    layers = [*before, Sequential([Standardize().adapt(TIMES)], dtype=dtype), Dense(3), minidl.LeakyReLU()]
+    model = Sequential(layers, input_shape=1, dtype=dtype, seed=0)
+    (found,) = session_for(model, tmp_path).run(["y"], {"x": TIMES})
+    assert found.dtype == np.float32 and len(np.unique(found[:, 0])) == len(TIMES)
+    np.testing.assert_allclose(found, model.predict(TIMES), atol=1e-5)
+
+
+def test_a_classifier_exports_with_its_scaling_and_labels(tmp_path):
+    pytest.importorskip("pandas")
+    wine = pytest.importorskip("sklearn.datasets").load_wine(as_frame=True)
+    classifier = pytest.importorskip("minidl.sklearn").Classifier(epochs=20, random_state=0)
+    with pytest.raises(ValueError, match="Call fit first"):
+        export(classifier, tmp_path / "model.onnx")
+    classifier.fit(wine.data, wine.target_names[wine.target])
+    for exported in (classifier.model_, classifier):
+        session = session_for(exported, tmp_path)
+        (found,) = session.run(["y"], {"x": wine.data.to_numpy(np.float32)})
+        np.testing.assert_allclose(found, classifier.predict_proba(wine.data), atol=1e-5)
+    names = {key: json.loads(value) for key, value in session.get_modelmeta().custom_metadata_map.items()}
+    assert names == {"columns": wine.feature_names, "classes": list(wine.target_names)}
+
+
+@pytest.mark.parametrize("x", [TIMES, np.float32(TIMES - TIMES[0])], ids=["from times", "from float32"])
+@pytest.mark.parametrize("y", [TIMES, 3 * (TIMES - TIMES[0])], ids=["to times", "to small numbers"])
+def test_a_regressor_exports_in_the_units_of_its_targets(tmp_path, x, y):
+    regressor = pytest.importorskip("minidl.sklearn").Regressor(epochs=30, random_state=0).fit(x, y)
+    (found,) = session_for(regressor, tmp_path).run(["y"], {"x": x})
+    np.testing.assert_allclose(found, regressor.predict(x), rtol=0, atol=1e-2)
+    assert abs(found - y).mean() < y.std() / 10
 
 
 def test_a_failed_write_leaves_the_earlier_file(tmp_path, monkeypatch):

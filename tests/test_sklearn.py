@@ -7,8 +7,10 @@ import pytest
 pytest.importorskip("sklearn")
 
 from sklearn import datasets
+from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.exceptions import NotFittedError
 from sklearn.impute import SimpleImputer
+from sklearn.metrics import log_loss
 from sklearn.model_selection import GridSearchCV, KFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency, parametrize_with_checks
@@ -43,6 +45,63 @@ def test_dataframe_columns_are_checked(kind):
 )
 def test_the_defaults_do_well_on_unscaled_tables(kind, data, least):
     assert cross_val_score(kind(random_state=0), *data, cv=FOLDS).mean() > least
+
+
+def test_labels_that_are_mostly_noise_are_not_learned_by_heart():
+    x, y = datasets.make_classification(6000, 20, flip_y=0.6, random_state=0)
+    ours, trees = Classifier(random_state=0), HistGradientBoostingClassifier(random_state=0)
+    losses = [log_loss(y[3000:], each.fit(x[:3000], y[:3000]).predict_proba(x[3000:])) for each in (ours, trees)]
+    assert losses[0] < min(np.log(2), 1.05 * losses[1])
+    assert ours.n_iter_ < 100
+
+
+def test_targets_that_are_mostly_noise_are_not_learned_by_heart():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(4000, 20))
+    y = x[:, 0] + 2 * rng.normal(size=4000)  # the best R² is 0.2
+    assert Regressor(random_state=0).fit(x[:2000], y[:2000]).score(x[2000:], y[2000:]) > 0.15
+
+
+def test_an_easy_table_and_a_given_number_of_epochs_are_not_cut_short():
+    assert Classifier(random_state=0).fit(*datasets.make_moons(400, noise=0.1, random_state=0)).n_iter_ == 100
+    noise = datasets.make_classification(300, flip_y=1, random_state=0)
+    assert Classifier(epochs=40).fit(*noise).model_.history.epochs == 40
+
+
+@pytest.mark.parametrize("form", ["balanced", "dict", "series", "a fold's dict"])
+def test_class_weight_goes_by_label(form):
+    labels = np.array(["rare"] * 100 + ["usual"] * 900)
+    weights = {"balanced": "balanced", "dict": {"rare": 9}, "a fold's dict": {"usual": 1, "rare": 9, "absent": 5}}
+    weight = weights.get(form) or 1 / pytest.importorskip("pandas").Series(labels).value_counts()
+    estimator = Classifier(class_weight=weight, random_state=0).fit(np.zeros((1000, 1)), labels)
+    assert estimator.predict_proba([[0]])[0] == pytest.approx([0.5, 0.5], abs=0.03)
+
+
+def test_balanced_classes_count_sample_weights():
+    y = np.arange(80) % 2
+    estimator = Classifier(class_weight="balanced", random_state=0).fit(np.zeros((80, 1)), y, 1 + 9 * y)
+    assert estimator.predict_proba([[0]])[0] == pytest.approx([0.5, 0.5], abs=0.01)
+
+
+@pytest.mark.parametrize("kind", [Classifier, Regressor])
+def test_pandas_arguments_in_another_order_are_refused(kind):
+    pytest.importorskip("pandas")
+    x, y = datasets.load_wine(return_X_y=True, as_frame=True)
+    estimator = kind(epochs=1).fit(x[::-1], y[::-1])
+    for method in (estimator.fit, estimator.score):
+        for arguments in [(x, y[::-1]), (x, y, 1 + y[::-1])]:
+            with pytest.raises(ValueError, match="different orders"):
+                method(*arguments)
+
+
+@pytest.mark.parametrize(("kind", "method"), [(Classifier, "predict_proba"), (Regressor, "predict")])
+def test_the_saved_model_is_the_whole_function(kind, method, tmp_path, backend):
+    pytest.importorskip("pandas")
+    x, y = datasets.load_wine(return_X_y=True, as_frame=True)
+    estimator = kind(epochs=5).fit(x, 1000 * y + 7)
+    estimator.model_.save(tmp_path / "model.safetensors")
+    found = minidl.load(tmp_path / "model.safetensors").predict(x[x.columns[::-1]])
+    np.testing.assert_allclose(found.squeeze(), getattr(estimator, method)(x))
 
 
 def test_units_make_no_difference():
@@ -98,7 +157,7 @@ def test_every_fit_trains_a_fresh_copy_of_the_users_layers(backend):
 def test_built_layers_are_a_starting_point_and_may_be_frozen():
     body = Sequential([Dense(30), Tanh()], input_shape=13, seed=0, lr_scale=0)
     estimator = Classifier(layers=body, random_state=0).fit(*WINE)
-    np.testing.assert_array_equal(estimator.model_.get_weights()[0], body.get_weights()[0])
+    np.testing.assert_array_equal(estimator.model_[1:].get_weights()[0], body.get_weights()[0])
     assert estimator.score(*WINE) > 0.95
 
 
@@ -124,6 +183,10 @@ def test_a_parallel_search_over_a_pipeline_equals_a_serial_one():
     [
         ({"hidden": (8, 0)}, "Each size in hidden"),
         ({"layers": [Tanh]}, r"write Tanh\(\)"),
+        ({"class_weight": {"1": 2}}, r"names \['1'\], but the labels in y are \[0, 1, 2\]"),
+        ({"class_weight": {1: -2}}, r"class_weight\[1\] must be"),
+        ({"class_weight": [1, 2, 3]}, "dict from label to weight"),
+        ({"class_weight": dict.fromkeys(range(3), 0)}, "weight of zero"),
         ({"lr": 0}, "lr must be"),
         ({"epochs": 0}, "epochs must be"),
         ({"batch_size": 0.5}, "batch_size must be"),
