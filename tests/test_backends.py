@@ -152,6 +152,7 @@ def test_everything_works_with_the_fast_folder_deleted(copied_package):
 
 @pytest.mark.parametrize("features", ["+sse2", "+sse2,+avx,+avx2,+fma"])
 def test_kernels_for_narrower_processors_compile_once_outside_the_install_folder(features, copied_package, tmp_path):
+    pytest.importorskip("minidl.fast", exc_type=ImportError)
     binding = pytest.importorskip("llvmlite.binding")
     if not all(binding.get_host_cpu_features().get(name[1:]) for name in features.split(",")):
         pytest.skip("this processor cannot run them")

@@ -120,7 +120,7 @@ class Session:
 @given(st.lists(CALLS, min_size=6, max_size=14))
 def test_any_sequence_of_calls(tmp_path_factory, calls):
     outputs = []
-    for backend in ["numpy", "numba"][: 2 if importlib.util.find_spec("numba") else 1]:
+    for backend in ["numpy", "numba"][: 2 if importlib.util.find_spec("minidl.fast") else 1]:
         with mock.patch.dict(os.environ, MINIDL_BACKEND=backend):
             session = Session(tmp_path_factory.getbasetemp() / "sequence.safetensors")
             for call in [*calls, ("train_step", 9), ("save",)]:

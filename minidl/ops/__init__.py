@@ -12,6 +12,7 @@ from minidl.ops.images import (
     pad,
     shift,
 )
+from minidl.ops.products import matmul
 from minidl.ops.sums import feature_sums
 from minidl.ops.tables import add_to_rows, take_rows
 from minidl.ops.threads import blas_threads_for, in_parallel, single_threaded_blas
@@ -28,6 +29,7 @@ __all__ = [
     "conv2d_weight_grads",
     "feature_sums",
     "in_parallel",
+    "matmul",
     "max_pool",
     "max_pool_grad",
     "pad",

@@ -13,7 +13,7 @@ import numpy as np
 from minidl.notices import notify
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-OLDEST_NUMBA = (0, 68)
+OLDEST_NUMBA = (0, 61)
 
 
 def backend() -> str:
@@ -49,7 +49,6 @@ def check_numba() -> None:
     try:
         numba = importlib.import_module("numba")
         version, is_disabled = numba.__version__, numba.config.DISABLE_JIT
-        importlib.import_module("llvmlite.binding").check_jit_execution()  # a hardened system may forbid it
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and error.name == "numba":
             raise ModuleNotFoundError(f"{needs}: pip install numba", name="numba") from None
@@ -58,6 +57,10 @@ def check_numba() -> None:
         raise ImportError(f"{needs}, but this is {version}: pip install --upgrade numba")
     if is_disabled:
         raise ImportError("The compiled back end needs numba's compiler, but NUMBA_DISABLE_JIT turns it off.")
+    try:
+        importlib.import_module("llvmlite.binding").check_jit_execution()
+    except OSError as error:  # a hardened system forbids it
+        raise ImportError(f"The compiled back end must run the code that it compiles: {error}") from error
 
 
 def _one_line(error: Exception) -> str:

@@ -6,6 +6,7 @@ limit both at once.
 
 import contextlib
 import contextvars
+import ctypes
 import functools
 import os
 import threading
@@ -14,29 +15,41 @@ from typing import Any
 
 import numpy as np
 
-# The multiplications in the smallest product that BLAS may share out.
-LARGE_PRODUCT = 1_000_000_000
+HUGE_PRODUCT = 4_000_000_000  # multiplications: enough to outlast the stalls of BLAS's threads
 LIMIT_VARIABLES = ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"]
 
 
 class _Blas:
-    """One loaded BLAS. Most have one limit for the whole process; MKL and OpenMP have one for each thread."""
+    """One loaded BLAS. Most have one limit for the whole process; MKL and OpenMP have one for each thread.
+
+    Which limit threadpoolctl sets on those two depends on its version, so they are called directly.
+    """
 
     def __init__(self, library: Any) -> None:
-        self.library, self.is_mkl = library, library.internal_api == "mkl"
+        self.library, self.c, self.is_mkl = library, library.dynlib, library.internal_api == "mkl"
         is_openmp = library.internal_api == "openblas" and library.threading_layer == "openmp"
-        # Whose limit threadpoolctl sets on these two depends on its version, so they are called directly.
-        self.is_openmp = is_openmp and hasattr(library.dynlib, "omp_set_num_threads")
-        self.is_per_thread = self.is_mkl or self.is_openmp
-        self.limit = library.dynlib.omp_get_max_threads if self.is_openmp else library.get_num_threads
+        self.is_openmp = is_openmp and hasattr(self.c, "omp_set_num_threads")
+        # Once anyone has set its own limit, OpenBLAS 0.3.34 keeps to that, and hangs if OpenMP's is lower.
+        self.is_pinned = ctypes.c_int(0)
+        if self.is_openmp and hasattr(self.c, "openblas_set_num_threads"):
+            with contextlib.suppress(ValueError):
+                self.is_pinned = ctypes.c_int.in_dll(self.c, "blas_is_num_threads_set_explicitly")
+
+    def is_per_thread(self) -> bool:
+        return self.is_mkl or (self.is_openmp and not self.is_pinned)
+
+    def limit(self) -> int:
+        if self.is_pinned:
+            return self.c.openblas_get_num_threads()
+        return self.c.omp_get_max_threads() if self.is_openmp else self.library.get_num_threads()
 
     def swap_limit(self, limit: int) -> int:
         """Set the limit, and return what puts it back."""
         if self.is_mkl:
-            return self.library.dynlib.MKL_Set_Num_Threads_Local(limit)
+            return self.c.MKL_Set_Num_Threads_Local(limit)
         before = self.limit()
         if self.is_openmp:
-            self.library.dynlib.omp_set_num_threads(limit)
+            (self.c.openblas_set_num_threads if self.is_pinned else self.c.omp_set_num_threads)(limit)
         elif hasattr(self.library, "clear_controlling_thread"):  # threadpoolctl 3.8 heeds one thread at a time
             self.library.clear_controlling_thread(force=True)
             self.library.set_num_threads(limit)
@@ -81,10 +94,10 @@ class _SingleThreadedBlas:
         mine = self.mine
         if not mine.depth:
             mine.allowed = self.allowed()
-            mine.before = {blas: blas.swap_limit(1) for blas in _blas_libraries() if blas.is_per_thread}
+            mine.before = {blas: blas.swap_limit(1) for blas in _blas_libraries() if blas.is_per_thread()}
             with self.lock:
                 if not self.holders:
-                    self.before = {blas: blas.swap_limit(1) for blas in _blas_libraries() if not blas.is_per_thread}
+                    self.before = {blas: blas.swap_limit(1) for blas in _blas_libraries() if not blas.is_per_thread()}
                 self.holders += 1
         mine.depth += 1
 
@@ -114,12 +127,13 @@ single_threaded_blas = _SingleThreadedBlas()
 
 
 def blas_threads_for(multiplications: float) -> contextlib.AbstractContextManager[None]:
-    """Holds BLAS to one thread, unless the block's largest product has very many multiplications.
+    """Holds BLAS to one thread, unless the block's largest product is huge.
 
     On a busy machine BLAS's threads wait milliseconds for each other at every product. The choice goes by size
     and not by load, because BLAS rounds differently on more threads and a seed must give the same bits.
+    Inside the block, `matmul` shares products out instead.
     """
-    return single_threaded_blas if multiplications < LARGE_PRODUCT else contextlib.nullcontext()
+    return single_threaded_blas if multiplications < HUGE_PRODUCT else contextlib.nullcontext()
 
 
 def thread_count() -> int:
@@ -178,6 +192,11 @@ def in_parallel(task: Callable[[int], None], count: int) -> None:
                 pass
 
     with_helpers(work, min(count, thread_count()))
+
+
+def has_idle_threads() -> bool:
+    """Whether BLAS is held to one thread, and minidl's own threads have no work either."""
+    return single_threaded_blas.mine.depth > 0 and not _sharing_out.get()
 
 
 def _forget_other_threads() -> None:
