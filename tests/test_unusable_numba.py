@@ -12,7 +12,7 @@ TRAINING = """
 import minidl as md
 for _ in range(2):
     model = md.Sequential([md.Conv2D(2, 1), md.Flatten(), md.Dense(1)], seed=0)
-    model.fit([[[1, 0]], [[0, 1]]], [1, 2], loss=md.MeanSquaredError(), optimizer=md.SGD(0.1), verbose=False)
+    model.fit([[[[1, 0]]], [[[0, 1]]]], [1, 2], loss=md.MeanSquaredError(), optimizer=md.SGD(0.1), verbose=False)
 print(md.backend())
 """
 #: The source of a stand-in for numba, and what the user must be told.
