@@ -45,7 +45,7 @@ from minidl.schedules import CosineDecay, OneCycle, Schedule, StepDecay
 from minidl.sequential import Sequential
 from minidl.training import DivergenceError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "GELU",
     "SGD",

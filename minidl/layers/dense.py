@@ -53,12 +53,12 @@ class Dense(Layer):
     # --8<-- [start:dense]
     def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
         ctx.x = x
-        return x @ self.weights.value + self.bias.value
+        return ops.matmul(x, self.weights.value) + self.bias.value
 
     def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
-        self.weights.grad += ctx.x.T @ grad
+        self.weights.grad += ops.matmul(ctx.x.T, grad)
         self.bias.grad += ops.feature_sums(grad)
-        return grad @ self.weights.value.T if ctx.needs_input_grad else grad
+        return ops.matmul(grad, self.weights.value.T) if ctx.needs_input_grad else grad
 
     # --8<-- [end:dense]
 
