@@ -14,6 +14,8 @@ WAYS = {
     "chalk": {"chalk", "off centre", "shadow"},
     "tight crop": {"tight crop", "grey paper"},
     "desk": {"desk", "specks", "grey paper", "thin pen"},
+    "ruled": {"ruled", "grey paper", "off centre"},
+    "squared": {"ruled", "squared", "thin pen"},
 }
 # The turn that a camera leaves in the pixels, by the EXIF orientation that undoes it.
 TURNS = {3: Image.Transpose.ROTATE_180, 6: Image.Transpose.ROTATE_90, 8: Image.Transpose.ROTATE_270}
@@ -32,8 +34,12 @@ def photograph(digit, faults, rng, size=(240, 180)):
     paper, pen = (rng.uniform(130, 200), rng.uniform(20, 70)) if "grey paper" in faults else (245, 20)
     if "chalk" in faults:
         paper, pen = rng.uniform(30, 70), rng.uniform(180, 240)
-    light = paper + (pen - paper) * ink
     y, x = np.meshgrid(*(np.linspace(-1, 1, side) for side in ink.shape), indexing="ij", sparse=True)
+    if "ruled" in faults:
+        lean, spacing, darkness = rng.uniform(-0.1, 0.1), rng.uniform(0.2, 0.4), rng.uniform(0.15, 0.5)
+        for across in [y + lean * x, x - lean * y][: 1 + ("squared" in faults)]:
+            ink = np.maximum(ink, darkness * (1.2 - abs(across % spacing - spacing / 2) * min(size) / 2).clip(0, 1))
+    light = paper + (pen - paper) * ink
     if "desk" in faults:
         light = np.where(abs(x + rng.uniform(-0.05, 0.05) * y) > 0.85, 60, light)
     if "shadow" in faults:

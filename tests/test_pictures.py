@@ -1,3 +1,5 @@
+import io
+
 import numpy as np
 import pytest
 
@@ -5,6 +7,7 @@ import minidl
 from minidl.data import load_mnist_sample, read_digit
 
 Image = pytest.importorskip("PIL.Image")
+ImageDraw = pytest.importorskip("PIL.ImageDraw")
 
 from photos import WAYS, photograph  # noqa: E402
 
@@ -92,6 +95,46 @@ def test_a_sheet_with_transparent_margins(five, read):
     assert_looks_like(read(picture), five)
 
 
+BROKEN_DIGITS = {  # strokes on a grid of 28
+    "3": [[(8, 3), (18, 3), (18, 8)], [(12, 13), (18, 13)], [(18, 19), (18, 24), (8, 24)]],
+    "4": [[(6, 3), (6, 9)], [(6, 15), (13, 15)], [(20, 3), (20, 24)]],
+    "5": [[(15, 3), (22, 3)], [(8, 5), (8, 12), (16, 14), (16, 22), (7, 24)]],
+    "7 at the edge": [[(4, 0), (20, 0)], [(19, 6), (11, 20)]],
+    "dashed 1": [[(14, top), (14, top + 2)] for top in (2, 9, 16, 23)],
+}
+
+
+@pytest.mark.parametrize(("paper", "pen"), [(0, 255), (255, 0)])
+@pytest.mark.parametrize(("side", "width"), [(28, 1), (28, 2), (32, 3), (64, 3), (280, 4), (280, 18)])
+@pytest.mark.parametrize("name", BROKEN_DIGITS)
+def test_strokes_with_gaps_between_them_are_all_kept(read, name, side, width, paper, pen):
+    picture = Image.new("L", (side, side), paper)
+    for stroke in BROKEN_DIGITS[name]:
+        ImageDraw.Draw(picture).line([(x * side / 28, y * side / 28) for x, y in stroke], pen, width)
+    drawn, found = np.argwhere(np.asarray(picture) == pen), np.argwhere(read(picture)[..., 0] > 0.3)
+    # Measured across the longer side, each drawn pixel has ink near it in the result.
+    drawn, found = ((marks - marks.mean(axis=0)) * 19 / np.ptp(marks, axis=0).max() for marks in (drawn, found))
+    assert np.linalg.norm(drawn[:, None] - found, axis=2).min(axis=1).max() < 2.5
+
+
+def test_a_lab_tiff(five, read):
+    lightness = Image.fromarray(scan(five))
+    neutral = Image.new("L", lightness.size, 128)
+    assert_looks_like(read(Image.merge("LAB", [lightness, neutral, neutral]), "lab.tif"), five)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP"])
+def test_exif_that_is_cut_short_counts_as_far_as_it_goes(five, read, kind):
+    exif = Image.Exif()
+    exif[274], exif[305] = 3, "the name of a camera's software"  # upside down
+    whole = exif.tobytes()
+    for length in range(7, len(whole), 3):
+        has_orientation, file = length >= 28, io.BytesIO()
+        Image.fromarray(scan(five)).rotate(180 * has_orientation).save(file, kind, exif=whole[:length])
+        assert_looks_like(read(file.getvalue()), five)
+
+
 def test_a_full_size_phone_photo(five, read):
     photo = photograph(five, WAYS["combined"], np.random.default_rng(0), size=(4000, 3000))
     assert_looks_like(read(photo), five, likeness=0.8)
@@ -116,7 +159,18 @@ def test_a_blank_picture_is_refused(read, size, colour):
         read(Image.new("RGBA", size, colour))
 
 
-@pytest.mark.parametrize("faults", [{"grey paper"}, {"shadow"}, {"shadow", "grey paper"}, {"desk"}, {"desk", "shadow"}])
+@pytest.mark.parametrize(
+    "faults",
+    [
+        {"grey paper"},
+        {"shadow"},
+        {"shadow", "grey paper"},
+        {"desk"},
+        {"desk", "shadow"},
+        {"ruled"},
+        {"ruled", "squared"},
+    ],
+)
 def test_a_photo_of_bare_paper_is_refused(read, faults):
     rng = np.random.default_rng(0)
     for _ in range(20):
