@@ -11,6 +11,7 @@ nav:
   - Five-minute tour: index.md
   - Learn:
       - Backpropagation: backpropagation.md
+      - What fit does: fit.md
       - The two source networks: source-networks.md
   - Use:
       - Training: training.md
@@ -77,4 +78,4 @@ plugins:
             show_bases: false
             show_root_full_path: false
             show_root_heading: true
-            show_source: false
+            show_source: true

@@ -21,8 +21,8 @@ from tqdm import tqdm
 
 from minidl import SGD, Dense, DivergenceError, Flatten, QuadraticCost, Sequential, Sigmoid
 from minidl.data import one_hot
-from minidl.extras import require
 from minidl.metrics import accuracy
+from minidl.support.extras import require
 
 
 class Trial(NamedTuple):

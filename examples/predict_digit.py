@@ -13,7 +13,7 @@ import numpy as np
 
 from minidl import Sequential, load
 from minidl.data import read_digit
-from minidl.extras import require
+from minidl.support.extras import require
 
 PREVIEW_MARK = b"minidl preview"  # written into a preview, so that no other picture is ever replaced
 

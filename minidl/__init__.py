@@ -1,9 +1,9 @@
 """A deep-learning framework on NumPy that you can read in an afternoon."""
 
 from minidl import data, initializers, metrics
-from minidl.callbacks import Callback, Checkpoint, EarlyStopping
+from minidl.engine.backend import backend
+from minidl.engine.model import DivergenceError
 from minidl.gradcheck import check_gradients
-from minidl.history import History
 from minidl.layers import (
     GELU,
     AvgPool2D,
@@ -38,12 +38,10 @@ from minidl.losses import (
     MeanSquaredError,
     QuadraticCost,
 )
-from minidl.ops import backend
-from minidl.optimizers import SGD, Adam, AdamW, Optimizer, RMSprop
-from minidl.saving import load
-from minidl.schedules import CosineDecay, OneCycle, Schedule, StepDecay
-from minidl.sequential import Sequential
-from minidl.training import DivergenceError
+from minidl.optimizers import SGD, Adam, AdamW, CosineDecay, OneCycle, Optimizer, RMSprop, Schedule, StepDecay
+from minidl.sequential import Sequential, load
+from minidl.training.callbacks import Callback, Checkpoint, EarlyStopping
+from minidl.training.history import History
 
 __version__ = "0.2.0"
 __all__ = [

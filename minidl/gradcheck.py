@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from minidl import validation
 from minidl.layers import Context, Layer
-from minidl.layers.base import substituted
 from minidl.losses import Loss
+from minidl.support import validation
+from minidl.support.copies import substituted
 
 STEP = 1e-6
 MOST_ENTRIES = 100  # of each array are checked one by one; a random direction covers the rest

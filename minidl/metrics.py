@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from minidl import validation
+from minidl.support import validation
 
 Metric = str | Callable[[np.ndarray, np.ndarray], float]
 MAX_CLASSES = 10_000  # of a confusion matrix

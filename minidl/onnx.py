@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from minidl import __version__, layers
-from minidl.extras import require
-from minidl.files import write_atomically
 from minidl.sequential import Sequential
-from minidl.settings import Shape, instance
+from minidl.support.arguments import Shape, instance
+from minidl.support.configurable import is_ours, overrides
+from minidl.support.extras import require
+from minidl.support.files import write_atomically
 
 onnx = require("onnx", "onnx")
 
@@ -189,13 +190,8 @@ _Converter = Callable[[_Graph, Any, str, Shape], str]
 
 
 def _converter(layer: layers.Layer) -> _Converter | None:
-    kind = next(base for base in type(layer).__mro__ if getattr(base, "built_in", False))
-    unchanged = all(
-        getattr(getattr(layer, name), "__func__", None) is getattr(kind, name)
-        for name in _COMPUTING_METHODS
-        if hasattr(kind, name)
-    )
-    return _CONVERTERS.get(kind) if unchanged else None
+    kind = next(base for base in type(layer).__mro__ if is_ours(base))
+    return None if overrides(layer, *_COMPUTING_METHODS) else _CONVERTERS.get(kind)
 
 
 def _chain(graph: _Graph, chain: Sequential | layers.Residual, x: str, shape: Shape) -> str:

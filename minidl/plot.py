@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from minidl import metrics, validation
-from minidl.extras import require
+from minidl import metrics
 from minidl.layers import Conv2D, Dense, Layer, Reshape
 from minidl.layers.containers import Chain
 from minidl.sequential import Sequential
-from minidl.settings import Shape, instance, whole
+from minidl.support import validation
+from minidl.support.arguments import Shape, instance, whole
+from minidl.support.extras import require
 
 require("matplotlib", "matplotlib")
 

@@ -11,14 +11,14 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from minidl import validation
-from minidl.extras import require
 from minidl.layers import Dense, Layer, ReLU, Softmax, Standardize
 from minidl.losses import CrossEntropy, Loss, MeanSquaredError
 from minidl.optimizers import AdamW
-from minidl.schedules import OneCycle
+from minidl.optimizers.schedules import OneCycle
 from minidl.sequential import Sequential
-from minidl.settings import real, whole
+from minidl.support import validation
+from minidl.support.arguments import real, whole
+from minidl.support.extras import require
 
 require("sklearn", "scikit-learn")
 

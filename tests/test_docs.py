@@ -6,10 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from fixtures.models import classifier, table
 
 import minidl
-from minidl.settings import Configurable
+from minidl.support.configurable import Configurable
 
 ROOT = Path(__file__).parents[1]
 PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -82,9 +84,23 @@ def test_pages_load_nothing_from_other_hosts(site):
     assert re.findall(r'<(?:script|link|img|iframe)\b[^>]*(?:src|href)="(?:https?:)?//[^"]*', site) == []
 
 
-def test_architecture_page_names_every_module_and_no_other():
-    table = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
-    named = set(re.findall(r"`(\w+)(?:\.py|/)`", "".join(re.findall(r"^\|.*", table, re.MULTILINE))))
+def test_the_manual_names_only_files_that_exist_and_every_room():
     package = Path(minidl.__file__).parent
-    modules = {path.stem for path in package.glob("[!_]*.py")}
-    assert named == {"minidl"} | modules | {path.parent.name for path in package.glob("*/__init__.py")}
+    pages = [(ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("architecture.md", "fit.md")]
+    named = set(re.findall(r"`([\w/]+(?:\.py|/))`", "".join(pages)))
+    assert [name for name in named if not (package / name).exists() and not (ROOT / name).exists()] == []
+    loose = {path.name for path in package.glob("[!_]*.py")}
+    assert loose | {f"{path.parent.name}/" for path in package.glob("*/__init__.py")} <= named
+    assert len(loose) < 11
+
+
+def test_fit_is_the_plain_loop_of_the_manual():
+    page = {}
+    exec(PYTHON_BLOCK.search((ROOT / "docs/fit.md").read_text(encoding="utf-8"))[1], page)
+    x, y = table(50)
+    looped, fitted = (classifier(minidl.BatchNorm(), minidl.Dropout(0.2), input_shape=4, dtype="float64") for _ in "ab")
+    losses = page["fit"](looped, x, y, minidl.CrossEntropy(), minidl.SGD(0.1, momentum=0.9), epochs=3, batch_size=16)
+    history = fitted.fit(x, y, optimizer=minidl.SGD(0.1, momentum=0.9), epochs=3, batch_size=16, verbose=False)
+    assert history["loss"] == pytest.approx(losses, rel=1e-12)
+    for ours, plain in zip(fitted.get_weights(), looped.get_weights(), strict=True):
+        np.testing.assert_allclose(ours, plain, rtol=0, atol=1e-12)

@@ -5,7 +5,7 @@ import threading
 import time
 from pathlib import Path
 
-from minidl.files import write_atomically
+from minidl.support.files import write_atomically
 
 PATIENCE_SECONDS = 4.0
 MAX_DOWNLOAD_BYTES = 2**26

@@ -13,7 +13,7 @@ from typing import IO, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from minidl.files import write_atomically
+from minidl.support.files import write_atomically
 
 MAX_BYTES = 2**28  # 256 MiB once unpacked: over five times MNIST's training images
 CHUNK_BYTES = 2**19

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from minidl.extras import require
+from minidl.support.extras import require
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
 WORKING_SIZE = 640  # larger pictures are shrunk to this many pixels first

@@ -11,7 +11,7 @@ import numpy as np
 
 from minidl.fast.machine import ABSOLUTE, ARENA
 from minidl.fast.vectors import SLOT_BITS
-from minidl.settings import Shape
+from minidl.support.arguments import Shape
 
 LINE = 64  # bytes in a cache line
 FLOAT = np.dtype(np.float32)

@@ -9,7 +9,7 @@ from minidl.fast.memory import offsets
 from minidl.fast.symbols import Symbol, product
 from minidl.fast.vectors import LANES
 from minidl.ops.images import Margins, window_counts
-from minidl.settings import Pair, Shape
+from minidl.support.arguments import Pair, Shape
 
 
 def _windows(x: Symbol, size: Shape, stride: Pair) -> tuple[Shape, Shape]:

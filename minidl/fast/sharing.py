@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable
 
-from minidl.ops.threads import thread_count
+from minidl.support.threads import thread_count
 
 # In cycles: the least that is worth sharing in one call, and worth waking threads for in one run.
 SHARED_CALL, SHARED_RUN = 3_000, 1_000_000

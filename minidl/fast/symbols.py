@@ -15,7 +15,7 @@ from minidl.fast.elementwise import OPERATIONS
 from minidl.fast.machine import ABSOLUTE, SCRATCH
 from minidl.fast.memory import Buffer, Place, offsets
 from minidl.fast.vectors import LANES
-from minidl.settings import Shape
+from minidl.support.arguments import Shape
 
 if TYPE_CHECKING:
     from minidl.fast.tape import Tape

@@ -16,8 +16,8 @@ from minidl.fast.memory import FLOAT, Buffer, Place, arenas, lay_out, misfit, sc
 from minidl.fast.sharing import SHARED_CALL, Sharing
 from minidl.fast.symbols import PerStep, Symbol
 from minidl.fast.vectors import LANES
-from minidl.ops.threads import with_helpers
-from minidl.settings import Shape
+from minidl.support.arguments import Shape
+from minidl.support.threads import with_helpers
 
 SCRATCH_BYTES = 1 << 19  # for lists of k, and the blocks of formulas
 

@@ -4,17 +4,19 @@ import math
 
 import numpy as np
 
-from minidl.layers.base import Context, Layer
-from minidl.settings import Shape, real
+from minidl.layers.base import Layer
+from minidl.layers.context import Context
+from minidl.support.arguments import Shape, real
+from minidl.support.configurable import overrides
 
 
 class ShapeKeeping(Layer):
     """A layer whose output has the shape of its input, row by row."""
 
-    rowwise = True
+    rowwise = traceable = True
 
     def output_shape(self, input_shape: Shape) -> Shape:
-        return input_shape if self.built_in else super().output_shape(input_shape)
+        return super().output_shape(input_shape) if overrides(self, "forward") else input_shape
 
 
 def sigmoid(x: np.ndarray) -> np.ndarray:

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from minidl.layers.base import Context, Layer
+from minidl.layers.base import Layer
+from minidl.layers.context import Context
 from minidl.layers.shapes import Flatten, Reshape
-from minidl.settings import Shape, instance, real
+from minidl.support.arguments import Shape, instance, real
+from minidl.support.budget import size_guard
+from minidl.support.configurable import overrides
 
 
 class Chain(Layer):
     """Layers applied one after another. Its `backward` is the chain rule."""
 
-    rowwise = True
+    rowwise = traceable = True
+    #: Whether it stands for a part of another model.
+    is_slice = False
 
     def __init__(self, layers: Iterable[Layer], *, lr_scale: float = 1.0) -> None:
         if isinstance(layers, Chain):
@@ -46,9 +52,15 @@ class Chain(Layer):
         return any(layer.takes_indices for layer in self.layers)
 
     @property
-    def has_own_passes(self) -> bool:
-        """Whether a user's subclass has changed what the container computes."""
-        return not all(method.__module__.startswith("minidl.") for method in (self.forward, self.backward))
+    def applies_in_turn(self) -> bool:
+        """Whether it does nothing but apply its layers one after another."""
+        return not overrides(self, "forward", "backward")
+
+    @property
+    def checks_all_indices(self) -> bool:
+        """Whether only the first layer takes indices, so that `check_input` covers them all."""
+        first = self.layers[0] if self.layers else None
+        return not any(later.takes_indices for later in self.layers[1:]) and getattr(first, "checks_all_indices", True)
 
     def leading(self) -> Layer | None:
         """The first layer that does more with the input than reshape it."""
@@ -56,7 +68,7 @@ class Chain(Layer):
 
     def in_turn(self) -> Iterator[Layer]:
         """The layers that it applies one after another, with plain containers opened up."""
-        if isinstance(self, Residual) or self.has_own_passes:
+        if not self.applies_in_turn:
             yield self
             return
         for layer in self.layers:
@@ -73,17 +85,28 @@ class Chain(Layer):
         shape = input_shape
         for layer in self.layers:
             shape = layer.prepare(shape, rng, dtype)
+            if guard := size_guard.get():
+                guard("output", math.prod(shape))
         self.built = True
         if dtype is not None:
             self._adopt(np.dtype(dtype))
         return self.output_shape(input_shape)
 
     def output_shape(self, input_shape: Shape) -> Shape:
-        if self.has_own_passes:
+        if overrides(self, "forward"):
             return super().output_shape(input_shape)
         for layer in self.layers:
             input_shape = layer.output_shape(input_shape)
         return input_shape
+
+
+def output_sizes(layers: Iterable[Layer], shape: Shape) -> Iterator[int]:
+    """How many values each layer, nested ones too, gives for one row."""
+    for layer in layers:
+        if isinstance(layer, Chain) and not overrides(layer, "forward"):
+            yield from output_sizes(layer.layers, shape)
+        shape = layer.output_shape(shape)
+        yield math.prod(shape)
 
 
 class Residual(Chain):
@@ -94,6 +117,8 @@ class Residual(Chain):
         >>> Sequential([Residual([Dense(16), ReLU(), Dense(4)])], input_shape=(4,)).output_shape((4,))
         (4,)
     """
+
+    applies_in_turn = False
 
     def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
         return x + super().forward(x, ctx)

@@ -6,9 +6,10 @@ import numpy as np
 
 from minidl import ops
 from minidl.initializers import Initializer, checked
-from minidl.layers.base import Context, Parameter
+from minidl.layers.context import Context
+from minidl.layers.parameter import Parameter
 from minidl.layers.windows import Windowed
-from minidl.settings import Pair, Shape, pair, real, whole
+from minidl.support.arguments import Pair, Shape, pair, real, whole
 
 
 class Conv2D(Windowed):

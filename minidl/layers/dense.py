@@ -6,8 +6,10 @@ import numpy as np
 
 from minidl import ops
 from minidl.initializers import Initializer, checked
-from minidl.layers.base import Context, Layer, Parameter
-from minidl.settings import Shape, real, whole
+from minidl.layers.base import Layer
+from minidl.layers.context import Context
+from minidl.layers.parameter import Parameter
+from minidl.support.arguments import Shape, real, whole
 
 
 class Dense(Layer):
@@ -25,7 +27,7 @@ class Dense(Layer):
         [(784, 30), (30,)]
     """
 
-    rowwise = True
+    rowwise = traceable = True
     fixed_once_built = ("units",)
 
     def __init__(

@@ -6,8 +6,10 @@ import numpy as np
 
 from minidl import ops
 from minidl.initializers import Initializer, checked
-from minidl.layers.base import Context, Layer, Parameter
-from minidl.settings import Shape, real, whole
+from minidl.layers.base import Layer
+from minidl.layers.context import Context
+from minidl.layers.parameter import Parameter
+from minidl.support.arguments import Shape, real, whole
 
 
 class Embedding(Layer):
@@ -21,7 +23,7 @@ class Embedding(Layer):
         (1, 3, 8)
     """
 
-    rowwise = True
+    rowwise = traceable = True
     takes_indices = True
     fixed_once_built = ("count", "size")
 

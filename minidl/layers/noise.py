@@ -4,9 +4,9 @@ import numpy as np
 
 from minidl import ops
 from minidl.layers.activations import ShapeKeeping
-from minidl.layers.base import Context
+from minidl.layers.context import Context
 from minidl.layers.windows import check_images
-from minidl.settings import Shape, real, whole
+from minidl.support.arguments import Shape, real, whole
 
 
 class Dropout(ShapeKeeping):

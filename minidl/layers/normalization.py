@@ -8,10 +8,13 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from minidl import ops, validation
+from minidl import ops
 from minidl.initializers import Initializer, checked
-from minidl.layers.base import Context, Layer, Parameter
-from minidl.settings import Shape, real
+from minidl.layers.base import Layer
+from minidl.layers.context import Context
+from minidl.layers.parameter import Parameter
+from minidl.support import validation
+from minidl.support.arguments import Shape, real
 
 
 class Counter(Parameter):
@@ -53,7 +56,7 @@ def _features(layer: Layer, input_shape: Shape, built_for: Parameter | None = No
 class Normalization(Layer):
     """Normalising, then a learned scale and offset. Subclasses choose what the statistics are taken over."""
 
-    rowwise = True
+    rowwise = traceable = True
 
     def __init__(
         self,
@@ -182,7 +185,7 @@ class Standardize(Layer):
         [[1.0, 0.0]]
     """
 
-    rowwise = True
+    rowwise = traceable = True
     #: The column names of the table that it was adapted to.
     columns: list[str] | None = None
 

@@ -3,9 +3,10 @@
 import numpy as np
 
 from minidl import ops
-from minidl.layers.base import Context, Layer
+from minidl.layers.base import Layer
+from minidl.layers.context import Context
 from minidl.layers.windows import Windowed, check_images
-from minidl.settings import Pair, Shape, pair
+from minidl.support.arguments import Pair, Shape, pair
 
 
 class Pool2D(Windowed):
@@ -72,7 +73,7 @@ class GlobalAvgPool2D(Layer):
         (64,)
     """
 
-    rowwise = True
+    rowwise = traceable = True
 
     def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
         ctx.shape = x.shape

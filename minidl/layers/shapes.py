@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from minidl.layers.base import Context, Layer
-from minidl.settings import Shape, whole
+from minidl.layers.base import Layer
+from minidl.layers.context import Context
+from minidl.support.arguments import Shape, whole
 
 
 class Reshape(Layer):
@@ -18,7 +19,7 @@ class Reshape(Layer):
         (28, 28, 1)
     """
 
-    rowwise = True
+    rowwise = traceable = True
 
     def __init__(self, shape: Sequence[int] | int) -> None:
         sizes = shape if isinstance(shape, Sequence) else [shape]

@@ -5,7 +5,7 @@ import numpy as np
 from minidl import ops
 from minidl.layers.base import Layer
 from minidl.ops.images import Margins, window_counts
-from minidl.settings import Pair, Shape, pair
+from minidl.support.arguments import Pair, Shape, pair
 
 
 def check_images(layer: Layer, input_shape: Shape) -> None:
@@ -22,7 +22,7 @@ def check_images(layer: Layer, input_shape: Shape) -> None:
 class Windowed(Layer):
     """The geometry of a sliding window."""
 
-    rowwise = True
+    rowwise = traceable = True
 
     def __init__(self, size: Pair, stride: int | Pair, padding: str) -> None:
         if padding not in ("valid", "same"):

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from minidl.ops.backend import primitive
+from minidl.ops.forms import primitive
 from minidl.ops.sums import feature_sums
-from minidl.settings import Pair, Shape
+from minidl.support.arguments import Pair, Shape
 
 Margins = tuple[Pair, Pair]  # (top, bottom), (left, right)
 LONG_WINDOW = 64  # a longer side is summed in float64

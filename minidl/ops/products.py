@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from minidl.ops.threads import has_idle_threads, in_parallel
+from minidl.support.threads import has_idle_threads, in_parallel
 
 PIECE = 16_000_000  # the fewest multiplications that are worth waking a helper for
 NARROWEST_PIECE, MOST_PIECES = 192, 8  # each piece reads the whole of one operand again

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from minidl.ops.backend import primitive
+from minidl.ops.forms import primitive
 
 
 @primitive

@@ -1,0 +1,128 @@
+"""Running a plan in NumPy, step by step, with a batch's chunks shared among threads."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from minidl.engine import chunks
+from minidl.engine.chunks import Cutter, Draws, Lanes, Results
+from minidl.engine.data import Data, Rows
+from minidl.engine.plan import Plan
+from minidl.engine.step import Work, inference, training_step
+from minidl.layers import Context
+from minidl.optimizers import Optimizer
+from minidl.support import threads
+from minidl.support.arguments import whole
+
+
+class Eager:
+    """An `Executor` that calls the layers each time, so they may do anything."""
+
+    def __init__(self, plan: Plan) -> None:
+        threads.keep_freed_memory()
+        self.plan, self.lane_plans = plan, [plan]
+        self.cutter = Cutter(plan, min(64, 4_000_000 / plan.row_values))  # NumPy's images need long runs of rows
+        self.largest = max((parameter.value.size for parameter in plan.state), default=0)
+
+    def call(self, work: Work, plan: Plan, ctx: Context, *arrays: np.ndarray) -> list[np.ndarray]:
+        """Do some work on one chunk."""
+        return work(plan, ctx, *arrays)
+
+    def for_part(self, plan: Plan) -> Eager:
+        """An executor for some of this one's layers."""
+        return Eager(plan)
+
+    def infer(self, data: Data, batch_size: int | None = None) -> list[np.ndarray]:
+        count = len(data)
+        is_large = count * self.plan.row_values > 8 * chunks.CHUNK_VALUES
+        if batch_size is None and not self.plan.rowwise and is_large and (halves := self.plan.split()):
+            # A layer that must see all the rows at once need not make its neighbours hold them all too.
+            front, rest = map(self.for_part, halves)
+            (between,) = front.infer(Data(data.dtype, data.x, data.x_range, data.centring, chosen=data.chosen))
+            targets = data.targets if data.targets is None or data.chosen is None else data.targets[data.chosen]
+            return rest.infer(Data(data.dtype, between, data.x_range, targets=targets))
+        cut = self.cutter.chunks(count) if batch_size is None else chunks.slices(count, whole("batch_size", batch_size))
+        results = Results(count)
+
+        def infer_chunk(index: int) -> None:
+            results.put(cut[index].start, self.call(inference, self.plan, Context(rng=0), *taken(data, cut[index])))
+
+        if self.plan.rowwise:
+            with threads.single_threaded_blas:  # even for one chunk: BLAS rounds differently on more threads
+                threads.in_parallel(infer_chunk, len(cut))
+        else:
+            with threads.blas_threads_for(cut[0].stop * self.largest):
+                for index in range(len(cut)):
+                    infer_chunk(index)
+        return results.arrays
+
+    def train(
+        self, data: Data, batches: np.ndarray, optimizer: Optimizer, rng: np.random.Generator
+    ) -> list[np.ndarray]:
+        size = batches.shape[1]
+        results, lanes = Results(batches.size), self.cutter.lanes(size)
+        while len(self.lane_plans) < len(lanes):
+            self.lane_plans.append(self.plan.with_arrays(lambda p: (p.value, np.zeros(p.grad.shape, p.grad.dtype))))
+        with threads.single_threaded_blas if len(lanes) > 1 else threads.blas_threads_for(size * self.largest):
+            for step, shares in enumerate(data.shares(batches)):
+                training_step(_Batch(self, data, batches[step], shares, lanes, optimizer, rng, results, step * size))
+        return results.arrays
+
+
+@dataclass
+class _Batch:
+    """A `Batch` of arrays, whose results go at `start`."""
+
+    executor: Eager
+    data: Data
+    rows: np.ndarray
+    shares: np.ndarray
+    lanes: Lanes
+    optimizer: Optimizer
+    rng: np.random.Generator
+    results: Results
+    start: int
+
+    def in_chunks(self, learn: Work) -> None:
+        plans = self.executor.lane_plans[: len(self.lanes)]
+        if len(plans) == 1:
+            return self._run(learn, plans[0], self.lanes[0][0], None)
+        draws = Draws(Context(rng=self.rng).uniform, len(self.rows))
+
+        def run_lane(lane: int) -> None:
+            for parameter in plans[lane].learners if lane else ():
+                parameter.grad[...] = 0
+            for chunk in self.lanes[lane]:
+                self._run(learn, plans[lane], chunk, draws)
+
+        threads.in_parallel(run_lane, len(plans))
+        for plan in plans[1:]:
+            for parameter, stand_in in zip(plans[0].learners, plan.learners, strict=True):
+                parameter.grad += stand_in.grad
+
+    def _run(self, learn: Work, plan: Plan, chunk: slice, draws: Draws | None) -> None:
+        ctx = Context(plan.task.training, self.rng, draws.for_chunk(chunk) if draws else None)
+        data, rows = self.data, _as_slice(self.rows[chunk])
+        arrays = data.take(data.x, rows), data.take(data.targets, rows), self.shares[chunk]
+        self.results.put(self.start + chunk.start, self.executor.call(learn, plan, ctx, *arrays))
+
+    def update(self) -> None:
+        self.optimizer.step_packed()
+
+
+def taken(data: Data, chunk: slice) -> list[np.ndarray]:
+    """The inputs, and the targets if there are any, for a chunk of the rows that count."""
+    rows = chunk if data.chosen is None else data.chosen[chunk]
+    return (
+        [data.take(data.x, rows)]
+        if data.targets is None
+        else [data.take(each, rows) for each in (data.x, data.targets)]
+    )
+
+
+def _as_slice(rows: np.ndarray) -> Rows:
+    """Consecutive row numbers as a slice, which takes no copy."""
+    first, last = int(rows[0]), int(rows[-1])
+    return slice(first, last + 1) if last - first == len(rows) - 1 and (rows[1:] > rows[:-1]).all() else rows

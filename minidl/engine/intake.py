@@ -1,0 +1,122 @@
+"""Turning what a user passes into `Data`. All is checked here, once, and nothing large is copied."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from minidl.engine import reuse, scales
+from minidl.engine.data import Data
+from minidl.engine.model import Model
+from minidl.engine.seen import SPLIT_SEED, Seen
+from minidl.layers import Conv2D, Dense, GlobalAvgPool2D, RandomShift, Standardize
+from minidl.layers.windows import Windowed
+from minidl.losses import Loss
+from minidl.support import validation
+from minidl.support.configurable import overrides
+
+
+def inputs(model: Model, x: Any) -> Data:
+    """Check `x`, and build the model for it if that is still to do."""
+    source = _in_order(model, x, model.seen)
+    return _inputs(model, validation.numeric_array("x", source), source, model.seen)
+
+
+def examples(model: Model, x: Any, y: Any, sample_weight: Any, loss: Loss, seen: Seen | None = None) -> Data:
+    """Check `x`, and `y` as targets of this loss."""
+    seen, given = seen or model.seen, (x, y, sample_weight)
+    validation.check_same_order(x=x, y=y, sample_weight=sample_weight)
+    x = _in_order(model, x, seen)
+    y = validation.in_order("y", y, seen.target_columns if len(seen.target_columns or ()) > 1 else None)
+    rows, targets = validation.numeric_array("x", x), validation.numeric_array("y", y)
+    if model.input_shape is not None:
+        validation.check_row_shape(rows, model.input_shape)
+    validation.check_same_length("y", targets, len(rows))
+    validation.finite_range("y", targets, model.dtype, y)
+    data = _inputs(model, rows, x, seen)
+    data.given, data.columns = given, validation.column_names(y) or seen.target_columns
+    output_shape = model.output_shape(rows.shape[1:])
+    data.targets, data.weights = loss.for_columns(data.columns).checked(targets, sample_weight, output_shape)
+    if data.weights is not None and not loss.by_rows:
+        raise ValueError(f"{loss!r} cannot weight rows, because it overrides __call__. Write rows() instead.")
+    return data
+
+
+def training_data(model: Model, x: Any, y: Any, sample_weight: Any, loss: Loss) -> Data:
+    """`examples`, with the checks that only training needs."""
+    seen, data = model.seen, examples(model, x, y, sample_weight, loss)
+    if max(map(abs, data.x_range)) > 1e4 and not data.centring and not np.can_cast(data.x.dtype, data.dtype):
+        scales.check_digits_survive(data.x)
+    if seen.x_range is None:
+        reuse.check_not_trained_as_another(model)
+        first = next((layer for layer in model.in_turn() if layer.state() or overrides(layer, "forward")), None)
+        if isinstance(first, Dense | Conv2D):
+            scales.warn_if_unscaled_pixels(data.x_range, math.prod(data.x.shape[1:]))
+    both = (*data.x_range, *(seen.x_range or ()))
+    columns = _columns(model, seen) or validation.column_names(x) if hasattr(x, "columns") else seen.columns
+    data.seen = Seen(columns, seen.target_columns or data.columns, (min(both), max(both)), seen.split)
+    return data
+
+
+def hold_out(
+    model: Model, data: Data, given: Any, fraction: float | None, shuffle: bool, loss: Loss
+) -> tuple[Data, Data | None]:
+    """The data to train on, and the validation data if there is any."""
+    assert data.seen is not None
+    if given is not None and fraction:
+        raise ValueError("Give validation_data or validation_split, not both.")
+    if fraction:
+        if data.seen.split is None:
+            data.seen = dataclasses.replace(data.seen, split=SPLIT_SEED if shuffle else "tail")
+        rows, held = data.seen.split_rows(len(data), fraction)
+        if data.weights is not None and not (data.weights[rows].any() and data.weights[held].any()):
+            raise ValueError(f"validation_split={fraction} leaves one side with only rows of weight zero.")
+        return data.only(rows), data.only(held)
+    if given is None:
+        return data, None
+    if not isinstance(given, tuple | list) or len(given) not in (2, 3):
+        raise ValueError("validation_data must be (x, y) or (x, y, sample_weight).")
+    x, y, weights = [*given, None][:3]
+    try:
+        return data, examples(model, x, y, weights, loss, data.seen)
+    except ValueError as error:
+        raise ValueError(f"In validation_data: {error}") from None
+
+
+def _columns(model: Model, seen: Seen) -> list[str] | None:
+    first = model.leading()
+    adapted_to = first.columns if isinstance(first, Standardize) else None
+    if seen.columns and adapted_to and adapted_to != seen.columns:
+        raise ValueError(f"The model takes the columns {seen.columns}, but Standardize was adapted to {adapted_to}.")
+    return seen.columns or adapted_to
+
+
+def _in_order(model: Model, x: Any, seen: Seen) -> Any:
+    return validation.in_order("x", x, _columns(model, seen)) if hasattr(x, "columns") else x
+
+
+def _inputs(model: Model, x: np.ndarray, source: Any, seen: Seen) -> Data:
+    if model.input_shape is None:
+        with model.unbuilt_on_error():
+            _check_channels_last(model, x)
+            model.build_for(x.shape[1:])
+            return _inputs(model, x, source, seen)
+    x_range = validation.finite_range("x", x, model.dtype, source)
+    validation.check_row_shape(x, model.input_shape)
+    for rows in validation.blocks(x) if x.size > validation.BLOCK_VALUES else [slice(None)]:
+        model.check_input(x[rows])
+    if seen.x_range is not None:
+        scales.warn_if_rescaled(x_range, seen.x_range, x.size)
+    first = None if x.dtype == model.dtype or np.can_cast(x.dtype, model.dtype) else model.leading()
+    return Data(model.dtype, x, x_range, first if type(first) is Standardize else None)
+
+
+def _check_channels_last(model: Model, x: np.ndarray) -> None:
+    first = next((layer for layer in model.in_turn() if not isinstance(layer, Standardize)), None)
+    takes_images = isinstance(first, Windowed | RandomShift | GlobalAvgPool2D)
+    if takes_images and x.ndim == 4 and x.shape[1] in (1, 3, 4) and min(x.shape[2:]) > 4:
+        raise ValueError(
+            f"x has shape {x.shape}, which would mean {x.shape[3]} channels. {validation.CHANNELS_LAST} "
+            f"If there really are so many, give the model input_shape={x.shape[1:]}."
+        )

@@ -1,0 +1,139 @@
+"""`Model`: layers, with all that it takes to run and to train them."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import threading
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from minidl.engine import backend, reuse
+from minidl.engine.cache import Executors, executor_for
+from minidl.engine.data import Data
+from minidl.engine.executor import Executor
+from minidl.engine.plan import Plan, Task
+from minidl.engine.seen import Seen
+from minidl.engine.state import TrainingState
+from minidl.layers import Layer
+from minidl.layers.containers import Chain
+from minidl.losses import Loss
+from minidl.optimizers import Optimizer
+from minidl.support.arguments import Shape, whole
+
+_BUILDING = threading.RLock()  # two threads may be the first to call predict
+_NOTHING_TO_UNDO = contextlib.nullcontext()
+
+
+class DivergenceError(ValueError, ArithmeticError):
+    """The loss or the weights stopped being finite. The model keeps the weights from before that step.
+
+    Examples:
+        >>> from minidl import SGD, Dense, DivergenceError, MeanSquaredError, Sequential
+        >>> model = Sequential([Dense(1)], loss=MeanSquaredError(), optimizer=SGD(9))
+        >>> try:
+        ...     model.fit([[9]], [1], epochs=99, verbose=False)
+        ... except DivergenceError:
+        ...     print("lower the learning rate")
+        lower the learning rate
+    """
+
+
+class Model(Chain):
+    """Its methods take checked `Data`. One that raises leaves the model as it was."""
+
+    def __init__(self, layers: Iterable[Layer], seed: int | None, dtype: DTypeLike, lr_scale: float) -> None:
+        super().__init__(layers, lr_scale=lr_scale)
+        reuse.check_not_trained_as_another(self)
+        if not any(dtype == name or dtype is getattr(np, name) for name in ("float32", "float64")):
+            raise ValueError(f'dtype must be "float32" or "float64", but it is {dtype!r}.')
+        self.dtype = np.dtype(dtype)
+        self.seed = None if seed is None else whole("seed", seed, least=0)
+        self.rng = np.random.default_rng(self.seed)
+        self.input_shape: Shape | None = None
+        self.loss: Loss | None = None
+        self.optimizer: Optimizer | None = None
+        first = self.layers[0].seen if self.layers and isinstance(self.layers[0], Model) else Seen()
+        self.seen: Seen = Seen(first.columns, None, first.x_range, first.split)
+        self.executors = Executors()
+
+    def build_for(self, input_shape: Shape) -> None:
+        """Build the layers for rows of this shape. If they do not fit it, none is left half built."""
+        with self.unbuilt_on_error():
+            if self.input_shape is None:
+                self.prepare(input_shape, self.rng, self.dtype)
+                self.note_scales()
+
+    def prepare(self, input_shape: Shape, rng: np.random.Generator, dtype: DTypeLike | None = None) -> Shape:
+        shape = super().prepare(input_shape, rng, dtype)
+        vars(self)["input_shape"] = input_shape if self.input_shape is None else self.input_shape
+        return shape
+
+    def unbuilt_on_error(self) -> contextlib.AbstractContextManager[None]:
+        """A block that may build the model. If it raises, the model is unbuilt again and fits any shape."""
+        return self._building() if self.input_shape is None else _NOTHING_TO_UNDO
+
+    @contextlib.contextmanager
+    def _building(self) -> Iterator[None]:
+        with _BUILDING:
+            unbuilt = (layer for layer in self.walk() if not layer.built)
+            before = TrainingState.snapshot(self, (), unbuilt) if self.input_shape is None else None
+            try:
+                yield
+            except BaseException:
+                if before:
+                    before.restore(self)
+                    self.executors = Executors()
+                raise
+
+    def executor(self, data: Data, loss: Loss | None = None, training: bool = False, outputs: bool = True) -> Executor:
+        """What runs the layers, and perhaps a loss, on rows like these."""
+        task = Task(data.x.shape[1:], data.centring is not None, training, outputs)
+        return self.executors.get(self, task, loss, data.columns)
+
+    def take_steps(self, data: Data, batches: np.ndarray, outputs: bool, where: str) -> list[np.ndarray]:
+        """Take a step for each row of `batches`, or none if any fails. Gives the rows' losses, then `outputs`."""
+        optimizer, executor = self.optimizer, self.executor(data, self.loss, True, outputs)
+        assert optimizer is not None
+        if not optimizer.has_packed(executor.plan.learners):
+            optimizer.pack(executor.plan.learners)
+            executor = self.executor(data, self.loss, True, outputs)  # packing moved the weights
+        plan, statistics = executor.plan, [each for each in executor.plan.state if not each.trainable]
+        for pack in optimizer.packs:
+            pack.flat[1] = 0  # gradients that an open loop left behind
+        before = TrainingState.snapshot(self, [*plan.learners, *statistics])
+        try:
+            with np.errstate(all="ignore"):
+                results = executor.train(data, batches, optimizer, self.rng)
+            packed = [rows for pack in optimizer.packs for rows in (pack.flat[0], pack.flat[2:]) if rows.size]
+            if not all(np.isfinite(array).all() for array in (results[0], *packed, *(s.value for s in statistics))):
+                raise DivergenceError(
+                    f"Training diverged at {where}: the loss or the weights were no longer finite. "
+                    "The model keeps its weights from before that step. "
+                    "Lower the learning rate, scale the inputs, or set clip_norm."
+                )
+        except BaseException:
+            before.restore(self)
+            self.zero_grad()
+            raise
+        for parameter in plan.bystanders:
+            parameter.grad[...] = 0
+        return results
+
+    def remember(self, data: Data) -> None:
+        """Note that the model trains on this data."""
+        if self.seen.x_range is None or (self.optimizer and self.optimizer.steps <= 1):
+            reuse.note_trained(self)
+        self.seen = data.seen or self.seen
+
+    def gradients_on(self, data: Data, loss: Loss, training: bool) -> list[np.ndarray]:
+        """Every parameter's gradient over all the rows, found on stand-ins that leave the model alone."""
+        task = Task(data.x.shape[1:], data.centring is not None, training, with_outputs=False)
+        plan = Plan(self, task, loss.for_columns(data.columns), self.scales())
+        plan = plan.with_arrays(lambda parameter: (parameter.value.copy(), np.zeros_like(parameter.grad)))
+        no_update = Optimizer()  # it has packed nothing, so the gradients stay
+        executor = executor_for(plan, backend.compiled(self.dtype))
+        executor.train(data.weighed(), data.rows[None], no_update, copy.deepcopy(self.rng))
+        return [parameter.grad for parameter in plan.learners]

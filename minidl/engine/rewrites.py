@@ -1,0 +1,108 @@
+"""Rearrangements of a list of layers that give the same function for less work."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from minidl import ops
+from minidl.layers import GELU, Context, Dense, Layer, LeakyReLU, MaxPool2D, Parameter, ReLU, Sigmoid, Softmax, Tanh
+from minidl.layers.containers import Chain
+from minidl.layers.windows import Windowed
+from minidl.losses import LogLoss, Loss
+from minidl.support.arguments import Pair, Shape, pair
+from minidl.support.configurable import overrides
+from minidl.support.copies import substituted
+
+ELEMENTWISE = (GELU, LeakyReLU, ReLU, Sigmoid, Tanh)
+
+
+def rearranged(model: Layer, input_shape: Shape, centred: bool) -> list[Layer]:
+    """The layers to run in place of `model`."""
+    layers = list(flattened(model))
+    if centred:
+        skip_centring(layers)
+    pool_before_relu(layers)
+    crop_unread_pixels(layers, input_shape)
+    return layers
+
+
+def join_head(layers: list[Layer], loss: Loss | None) -> tuple[list[Layer], Layer | None, Loss | None]:
+    """Join a final Softmax with CrossEntropy, or Sigmoid with BinaryCrossEntropy, into the form on logits.
+
+    Returns the layers up to the logits, the activation that was taken off, and the loss to use.
+    """
+    if not isinstance(loss, LogLoss) or not layers:
+        return layers, None, loss
+    last = type(layers[-1])
+    if loss.from_logits and last in (loss.activation, Softmax):
+        raise ValueError(
+            f"The model ends in {last.__name__}(), so its outputs are not logits. "
+            f"Remove either that layer or from_logits=True."
+        )
+    if not loss.from_logits and last is Dense:
+        raise loss.not_probabilities("the model ends in Dense")
+    if not loss.from_logits and last is loss.activation and not overrides(loss, "rows", "__call__"):
+        return layers[:-1], layers[-1], loss.but(from_logits=True)
+    return layers, None, loss
+
+
+def flattened(layer: Layer, frozen: bool = False) -> Iterator[Layer]:
+    """The layers that `layer` applies in turn, with plain containers opened up."""
+    if isinstance(layer, Chain) and layer.applies_in_turn:
+        for inner in layer.layers:
+            yield from flattened(inner, frozen or layer.lr_scale == 0)
+    else:
+        yield Chain([layer], lr_scale=0) if frozen and layer.state() else layer
+
+
+def skip_centring(layers: list[Layer]) -> None:
+    """Give the first layer with weights, a `Standardize`, a mean of 0."""
+    place, layer = next((place, layer) for place, layer in enumerate(layers) if layer.state())
+    mean, *others = layer.state()
+    zero = Parameter(np.zeros_like(mean.value), trainable=False)
+    layers[place] = substituted(layer, {mean: zero} | {other: other for other in others})
+
+
+def pool_before_relu(layers: list[Layer]) -> None:
+    """The two commute, and pooling first leaves ReLU a fraction of the values."""
+    for i in range(len(layers) - 1):
+        if type(layers[i]) is ReLU and type(layers[i + 1]) is MaxPool2D:
+            layers[i], layers[i + 1] = layers[i + 1], layers[i]
+
+
+class _Crop(Layer):
+    """Keeps the top left of each image."""
+
+    rowwise = traceable = built = True
+
+    def __init__(self, size: Pair) -> None:
+        self.size = pair("size", size)
+
+    def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
+        ctx.margins = (0, x.shape[1] - self.size[0]), (0, x.shape[2] - self.size[1])
+        return x[:, : self.size[0], : self.size[1]]
+
+    def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
+        return ops.pad(grad, ctx.margins, 0.0)
+
+    def output_shape(self, input_shape: Shape) -> Shape:
+        return (*self.size, input_shape[2])
+
+
+def crop_unread_pixels(layers: list[Layer], input_shape: Shape) -> None:
+    """Where windows do not divide an image evenly, a margin is never read. Do not compute it."""
+    windows: list[Windowed] = []
+    shape = input_shape
+    for layer in layers:
+        if isinstance(layer, Windowed) and layer.padding == "valid" and not overrides(layer, "forward", "padded"):
+            windows.append(layer)
+            shape = layer.output_shape(shape)
+        elif type(layer) not in ELEMENTWISE:
+            break
+    if len(windows) > 1:
+        height, width = shape[:2]
+        for layer in reversed(windows):
+            height = (height - 1) * layer.stride[0] + layer.size[0]
+            width = (width - 1) * layer.stride[1] + layer.size[1]
+        if (height, width) != input_shape[:2]:
+            layers.insert(0, _Crop((height, width)))

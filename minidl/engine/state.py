@@ -1,0 +1,70 @@
+"""All that training changes. Divergence, early stopping, a refused call and the model file all go back to one."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from minidl.layers import Layer, Parameter
+from minidl.optimizers import Optimizer
+from minidl.optimizers.packing import Memory
+
+
+class Trained(Protocol):
+    """What has a training state."""
+
+    rng: np.random.Generator
+    optimizer: Optimizer | None
+
+    def state(self) -> list[Parameter]: ...
+
+
+@dataclass
+class TrainingState:
+    """The values of some parameters, the random generator, and the optimizer with what it remembers of them."""
+
+    values: dict[Parameter, np.ndarray]
+    generator: Mapping[str, Any]
+    optimizer: Optimizer | None
+    memory: dict[Parameter, Memory]
+    #: The attributes of the optimizer, and of layers that are yet to be built. Users' code may set any.
+    attributes: list[tuple[object, dict[str, Any]]] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, model: Trained, parameters: Iterable[Parameter] | None = None) -> TrainingState:
+        """The state of all the model's parameters, or of these, as it is. It shares the model's arrays."""
+        values = {each: each.value for each in (model.state() if parameters is None else parameters)}
+        remembered = model.optimizer.memory if model.optimizer else {}
+        memory = {each: remembered[each] for each in values if each in remembered}
+        return cls(values, model.rng.bit_generator.state, model.optimizer, memory)
+
+    @classmethod
+    def snapshot(
+        cls, model: Trained, parameters: Iterable[Parameter] | None = None, unbuilt: Iterable[Layer] = ()
+    ) -> TrainingState:
+        """A copy of that state, which can be restored once."""
+        state = cls.of(model, parameters)
+        state.values = {parameter: value.copy() for parameter, value in state.values.items()}
+        state.memory = {parameter: memory.copy() for parameter, memory in state.memory.items()}
+        state.attributes = [(each, _attributes(each)) for each in (*unbuilt, model.optimizer) if each is not None]
+        return state
+
+    def restore(self, model: Trained) -> None:
+        """Put the model in this state. It takes over the arrays."""
+        for owner, attributes in self.attributes:
+            owner.__dict__ = attributes
+        for parameter, value in self.values.items():
+            parameter.value = value
+        model.rng.bit_generator.state, model.optimizer = self.generator, self.optimizer
+        if self.optimizer is not None:
+            self.optimizer.memory.update(self.memory)
+            self.optimizer.unpack()
+
+
+def _attributes(owner: object) -> dict[str, Any]:
+    """With lists, dicts and arrays of their own, since those change in place."""
+    return {name: copy.copy(v) if type(v) in (list, dict, np.ndarray) else v for name, v in vars(owner).items()}

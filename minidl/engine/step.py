@@ -1,0 +1,45 @@
+"""One step of training. Every `fit`, `train_step` and `gradients` runs this, on either back end."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
+
+from minidl.engine.plan import Plan
+from minidl.layers import Context
+
+#: Works on some rows: takes a plan, a context and arrays, and gives arrays with an entry for each row.
+Work = Callable[..., list[np.ndarray]]
+
+
+class Batch(Protocol):
+    """The rows of one step. They are arrays, or symbols on which the step is recorded to be replayed."""
+
+    def in_chunks(self, learn: Work) -> None:
+        """Call `learn` on the rows, in as many chunks as suit the machine, and keep what it returns."""
+
+    def update(self) -> None:
+        """Have the optimizer turn the gradients into new weights, and clear them."""
+
+
+# --8<-- [start:step]
+def training_step(batch: Batch) -> None:
+    """Forward, loss, backward, update."""
+
+    def learn(plan: Plan, ctx: Context, x: np.ndarray, targets: np.ndarray, shares: np.ndarray) -> list[np.ndarray]:
+        outputs = plan.forward(x, ctx)
+        losses, grad = plan.measure(outputs, targets, shares)
+        plan.backward(grad, ctx)
+        return plan.results(outputs, losses, ctx)
+
+    batch.in_chunks(learn)
+    batch.update()
+
+
+# --8<-- [end:step]
+
+
+def inference(plan: Plan, ctx: Context, x: np.ndarray, targets: np.ndarray | None = None) -> list[np.ndarray]:
+    """The forward pass alone, and the loss if there are targets."""
+    outputs = plan.forward(x, ctx)
+    return [outputs] if targets is None else plan.results(outputs, plan.measure(outputs, targets)[0], ctx)

@@ -1,0 +1,124 @@
+"""Recording the work on one chunk, or a whole training step, and feeding the tape real arrays."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from minidl.engine.chunks import Draws, Lanes, Results
+from minidl.engine.data import Data
+from minidl.engine.plan import Plan
+from minidl.engine.step import Work, training_step
+from minidl.fast import primitives
+from minidl.fast.symbols import PerStep, Symbol
+from minidl.fast.tape import Tape
+from minidl.fast.vectors import LANES
+from minidl.layers import Context, Parameter
+from minidl.optimizers import Optimizer
+from minidl.optimizers.packing import Pack
+from minidl.support.arguments import Shape
+
+AHEAD_VALUES = 2_000_000  # the most that is converted or drawn ahead of the steps that use it
+
+
+def _on_tape(plan: Plan, tape: Tape, grads: dict[Parameter, np.ndarray]) -> Plan:
+    """The plan with symbols for parameters. Gradients other than `grads` are never read, so never computed."""
+    return plan.with_arrays(
+        lambda p: (tape.existing(p.value), tape.existing(grads[p]) if p in grads else tape.new(p.grad.shape))
+    )
+
+
+class ChunkTape:
+    """Some work on arrays of these shapes. Its tape takes those arrays, the random draws and the results."""
+
+    def __init__(self, work: Work, plan: Plan, shapes: list[Shape]) -> None:
+        self.tape, rows = Tape(), shapes[0][0]
+        draws, symbols = Draws(self.tape.argument, rows), [self.tape.argument(shape) for shape in shapes]
+        symbolic = _on_tape(plan, self.tape, {parameter: parameter.grad for parameter in plan.learners})
+        results: list[Any] = work(
+            symbolic, Context(plan.task.training, None, draws.for_chunk(slice(0, rows))), *symbols
+        )
+        self.draws, self.results = [draw.shape for draw in draws.made], [self.tape.result(each) for each in results]
+        self.tape.finish()
+
+    def run(self, ctx: Context | None, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The work's results, in new arrays."""
+        results = [np.empty(shape, np.float32) for shape in self.results]
+        draws = map((ctx or Context(rng=0)).uniform, self.draws) if self.draws else ()
+        self.tape.run([*arrays, *draws, *results])
+        return results
+
+
+class _SymbolicBatch:
+    """A `Batch` of symbols. Its tape takes x, row numbers, targets, shares, draws, results and per-step scalars."""
+
+    def __init__(self, plan: Plan, optimizer: Optimizer, targets_shape: Shape, lanes: Lanes) -> None:
+        self.plan, self.optimizer, self.lanes, size = plan, optimizer, lanes, targets_shape[0]
+        self.tape = tape = Tape()
+        self.x, self.rows, self.targets, self.shares = map(tape.argument, [(), (size,), targets_shape, (size,)])
+        self.draws, self.results = Draws(tape.argument, size), Results(size, lambda shape, _: tape.argument(shape))
+
+    def in_chunks(self, learn: Work) -> None:
+        tape, packs = self.tape, self.optimizer.packs
+        # Each lane adds up gradients of its own. The first has the real ones.
+        lane_grads = [[pack.spare(lane) if lane else pack.flat[1] for pack in packs] for lane in range(len(self.lanes))]
+        for lane, (chunks, flats) in enumerate(zip(self.lanes, lane_grads, strict=True)):
+            tape.lane = lane if len(self.lanes) > 1 else None
+            grads = {p: g for pack, flat in zip(packs, flats, strict=True) for p, g in pack.views_of(flat).items()}
+            plan = _on_tape(self.plan, tape, grads)
+            for chunk in chunks:
+                x = primitives.gather(self.x, self.rows[chunk], (chunk.stop - chunk.start, *plan.task.input_shape))
+                ctx = Context(plan.task.training, None, self.draws.for_chunk(chunk))
+                self.results.put(chunk.start, learn(plan, ctx, x, self.targets[chunk], self.shares[chunk]))
+        tape.lane = None
+        for total, *others in zip(*[map(tape.existing, flats) for flats in lane_grads], strict=True):
+            for other in others:
+                total += other
+                other[...] = 0
+
+    def update(self) -> None:
+        groups: list[Any] = [self._group(pack) for pack in self.optimizer.packs]
+        self.optimizer.apply(groups)
+
+    def _group(self, pack: Pack) -> tuple[list[list[Symbol]], PerStep, PerStep]:
+        rate = PerStep(lambda ahead: ahead[0] * pack.lr_scale)
+        step = PerStep(lambda ahead: ahead[1] + pack.memories[0].steps)
+        return [[self.tape.existing(row) for row in pack.flat]], rate, step
+
+
+class StepTape:
+    """A whole step, from gathering the rows to the update, for batches whose targets have this shape."""
+
+    def __init__(self, plan: Plan, optimizer: Optimizer, targets_shape: Shape, lanes: Lanes) -> None:
+        batch = _SymbolicBatch(plan, optimizer, targets_shape, lanes)
+        training_step(batch)
+        self.tape, self.results = batch.tape, [result.shape for result in batch.results.arrays]
+        *self.draw_starts, self.drawn = itertools.accumulate([0, *(draw.size for draw in batch.draws.made)])
+        self.tape.finish()
+
+    def run(self, data: Data, batches: np.ndarray, optimizer: Optimizer, rng: np.random.Generator) -> list[np.ndarray]:
+        """As `Executor.train`."""
+        size, x = batches.shape[1], data.x
+        results = [np.empty((len(batches), *shape), np.float32) for shape in self.results]
+        in_place = x.dtype == np.float32 and x.flags.c_contiguous and x.flags.aligned and len(x) < 2**31
+        values = self.drawn + size * (data.targets[0].size + (0 if in_place else x[0].size))
+        for first in range(0, len(batches), at_once := max(1, AHEAD_VALUES // values)):
+            some = batches[first : first + at_once]
+            count, rows = len(some), some.ravel()
+            source, numbers = (x, rows) if in_place else (data.take(x, rows), np.arange(len(rows)))
+            draws = rng.random((count, self.drawn), np.float32)
+            moving = [
+                numbers.astype(np.int32).reshape(count, -1),
+                data.take(data.targets, rows).reshape(count, -1),
+                data.shares(some),
+                *(draws[:, start:] for start in self.draw_starts),
+                *(result[first:] for result in results),
+            ]
+            if self.tape.per_step:
+                ahead = np.array(optimizer.rates(count)), np.arange(1, count + 1)
+                scalars = np.array([each.evaluate(ahead) for each in self.tape.per_step], np.float32)
+                moving.append(scalars.T.repeat(LANES, axis=1))
+            self.tape.run([source, *moving], count, [0, *(array.strides[0] for array in moving)])
+            optimizer.advance(count)
+        return [result.reshape(-1, *result.shape[2:]) for result in results]

@@ -1,0 +1,181 @@
+"""`Optimizer`: all that an update needs but its formula."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from minidl.layers.base import scales_of
+from minidl.layers.parameter import Parameter
+from minidl.optimizers.packing import Memory, Pack
+from minidl.optimizers.schedules import Schedule
+from minidl.support.arguments import real
+from minidl.support.configurable import Configurable
+from minidl.support.notices import warn
+
+Rate = float | Schedule
+#: Every so many steps, state that has decayed to almost nothing is set to 0, before it gets slow (subnormal).
+FLUSH_EVERY = 128
+
+
+class Optimizer(Configurable):
+    """Turns gradients into updates. A subclass sets `slots` and writes `update`.
+
+    Args:
+        lr: The learning rate: a number or a schedule. Assigning a new one starts it from its beginning.
+        weight_decay: This multiple of the weights is added to their gradient.
+        clip_norm: If the norm of all the gradients together is larger, they are scaled down to it.
+
+    Attributes:
+        slots: How many arrays of state `update` gets. Each has the weights' shape and starts at zero.
+        steps: How many steps it has taken.
+
+    Examples:
+        >>> import numpy as np
+        >>> from minidl import Optimizer, Parameter
+        >>> class SignDescent(Optimizer):
+        ...     def update(self, weights, grad, state, lr, step):
+        ...         weights -= lr * np.sign(grad)
+        >>> parameter = Parameter([1.0])
+        >>> parameter.grad += 7
+        >>> SignDescent(0.25).step([parameter])
+        >>> parameter.value, parameter.grad
+        (array([0.75]), array([0.]))
+    """
+
+    slots: int = 0
+    traceable: bool = False
+
+    def __init__(self, lr: Rate = 1e-3, *, weight_decay: float = 0.0, clip_norm: float | None = None) -> None:
+        self.memory: dict[Parameter, Memory] = {}
+        self.lr = lr
+        self.weight_decay = real("weight_decay", weight_decay)
+        self.clip_norm = None if clip_norm is None else real("clip_norm", clip_norm, positive=True)
+        self.steps = 0
+        self.steps_per_epoch: int | None = None
+        self._packed: Any = None
+        self.packs: list[Pack] = []
+
+    def update(self, weights: np.ndarray, grad: np.ndarray, state: Sequence[np.ndarray], lr: float, step: int) -> None:
+        """Change `weights` and `state` in place, element by element. `grad` may be overwritten.
+
+        The arrays are flat, and may hold several parameters or part of one. `step` counts from 1.
+        """
+        raise NotImplementedError(f"{type(self).__name__} needs an update(weights, grad, state, lr, step) method.")
+
+    def decay(self, weights: np.ndarray, grad: np.ndarray, lr: float) -> None:
+        """Apply `weight_decay`, just before `update`."""
+        grad += self.weight_decay * weights
+
+    def step(self, parameters: Iterable[Parameter]) -> None:
+        """Update the parameters from their gradients, then clear the gradients."""
+        scales = scales_of(parameters)
+        self.warn_if_spent()
+        self.pack({parameter: scale for parameter, scale in scales.items() if scale})
+        self.step_packed()
+        for parameter, scale in scales.items():
+            if not scale:
+                parameter.grad[...] = 0
+
+    def step_packed(self) -> None:
+        """`step`, on the parameters that were last given to `pack`."""
+        rate = self.rates(1)[0]
+        self.apply([(pack.blocks, rate * pack.lr_scale, pack.memories[0].steps + 1) for pack in self.packs])
+        self.advance(1)
+
+    def apply(self, groups: list[tuple[list[list[np.ndarray]], Any, Any]]) -> None:
+        """One step's arithmetic, on groups of (blocks of weights, gradients and state; rate; step)."""
+        if self.clip_norm is not None and groups:
+            grads = [grad for blocks, _, _ in groups for _, grad, *_ in blocks]
+            norm = np.sqrt(sum((grad * grad).sum() for grad in grads))
+            # An overflowing norm makes this NaN, which stops training, rather than 0, which would stall it.
+            factor = np.minimum(self.clip_norm / (norm + 1e-6), 1) + 0 * norm
+            for grad in grads:
+                grad *= factor
+        for blocks, lr, step in groups:
+            for weights, grad, *state in blocks:
+                if self.weight_decay:
+                    self.decay(weights, grad, lr)
+                self.update(weights, grad, state, lr, step)
+                grad[...] = 0
+
+    @property
+    def lr(self) -> Rate:
+        return self._lr
+
+    @lr.setter
+    def lr(self, lr: Rate) -> None:
+        self._lr = lr if isinstance(lr, Schedule) else real("lr", lr)
+        #: The steps taken along the schedule.
+        self.position: float = 0
+        for memory in self.memory.values():
+            memory.place = 0, None
+
+    def rates(self, count: int) -> list[float]:
+        """The learning rates of the next `count` steps."""
+        if isinstance(self._lr, Schedule):
+            return [self._lr(self.position + ahead, self.steps_per_epoch) for ahead in range(count)]
+        return [self._lr] * count
+
+    def position_for(self, parameters: Iterable[Parameter], steps_per_epoch: int | None) -> float:
+        """How far along the schedule the training of these parameters is: at 0 if it has trained none of them."""
+        known = [self.memory[parameter] for parameter in parameters if parameter in self.memory]
+        latest = max((memory for memory in known if memory.steps), key=lambda memory: memory.steps, default=None)
+        position, earlier = (latest.place or (self.position, self.steps_per_epoch)) if latest else (0, None)
+        if isinstance(self._lr, Schedule) and self._lr.epochs and earlier and steps_per_epoch not in (None, earlier):
+            return position * (steps_per_epoch or 1) / earlier  # it stays as many epochs along as it was
+        return position
+
+    def why_spent(self, position: float, steps_per_epoch: int | None) -> str | None:
+        """What to tell the user if the schedule has run down to nothing by this position."""
+        if not isinstance(self._lr, Schedule) or not self._lr.is_spent(position, steps_per_epoch):
+            return None
+        return (
+            f"{self._lr!r} has run its course and left a rate of {self._lr(position, steps_per_epoch):.2g}, so nothing "
+            "more would be learned. Pass a new optimizer, or assign a new rate or schedule to model.optimizer.lr."
+        )
+
+    def warn_if_spent(self) -> None:
+        """For users' own loops, which minidl cannot end."""
+        if reason := self.why_spent(self.position, self.steps_per_epoch):
+            warn(reason)
+
+    def until_flush(self, count: int) -> int:
+        """How many of the next `count` steps may be taken before `advance` is called."""
+        return min(count, FLUSH_EVERY - self.steps % FLUSH_EVERY) if self.slots else count
+
+    def advance(self, count: int) -> None:
+        """Count steps that were just taken on the packed parameters."""
+        self.steps += count
+        self.position += count
+        place = self.position, self.steps_per_epoch
+        for pack in self.packs:
+            for memory in pack.memories:
+                memory.steps, memory.place = memory.steps + count, place
+            if self.slots and self.steps % FLUSH_EVERY == 0:
+                limits, state = np.finfo(pack.flat.dtype), pack.flat[2:]
+                state *= np.abs(state) > limits.tiny / limits.eps
+
+    def has_packed(self, scales: dict[Parameter, float]) -> bool:
+        """Whether `packs` holds just these parameters, and is not stale."""
+        return (scales, self.slots) == self._packed and all(pack.is_current() for pack in self.packs)
+
+    def pack(self, scales: dict[Parameter, float]) -> None:
+        """Make `packs` hold these parameters, whose updates are multiplied by these scales."""
+        if self.has_packed(scales):
+            return
+        groups: dict[tuple[Any, ...], list[Parameter]] = {}
+        for parameter, scale in scales.items():
+            memory = self.memory.setdefault(parameter, Memory([]))
+            spare = [np.zeros_like(parameter.grad) for _ in range(self.slots - len(memory.arrays))]
+            memory.arrays = [*memory.arrays, *spare][: self.slots]
+            groups.setdefault((scale, parameter.grad.dtype, memory.steps), []).append(parameter)
+        self.packs = [Pack(group, [self.memory[p] for p in group], key[0]) for key, group in groups.items()]
+        self._packed = dict(scales), self.slots
+
+    def unpack(self) -> None:
+        """Forget the packs, whose parameters or memories have been given other arrays."""
+        self._packed, self.packs = None, []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_packed": None, "packs": []}  # copies of views would no longer be views

@@ -1,0 +1,67 @@
+"""An optimizer's private cache: many parameters as one flat array, so a step costs the same at any depth."""
+
+import itertools
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from minidl.layers.parameter import Parameter
+
+ALIGNMENT = 16  # values: each parameter starts on a cache line
+BLOCK = 1 << 15  # values updated at a time, so that a formula's temporary arrays stay in cache
+
+
+@dataclass
+class Memory:
+    """What an optimizer remembers of one parameter."""
+
+    arrays: list[np.ndarray]
+    steps: int = 0
+    #: The optimizer's `position` and `steps_per_epoch` after its last step on this parameter.
+    place: tuple[float, int | None] | None = None
+
+    def copy(self) -> "Memory":
+        """With arrays of its own."""
+        return Memory([array.copy() for array in self.arrays], self.steps, self.place)
+
+
+class Pack:
+    """Parameters that are updated alike. Their values, gradients and memories become views of `flat`."""
+
+    def __init__(self, parameters: Sequence[Parameter], memories: Sequence[Memory], lr_scale: float) -> None:
+        self.parameters, self.memories = parameters, memories
+        self.lr_scale, self.dtype = lr_scale, parameters[0].grad.dtype
+        rooms = (-(-parameter.value.size // ALIGNMENT) * ALIGNMENT for parameter in parameters)
+        *self.starts, self.size = itertools.accumulate(rooms, initial=0)
+        #: Rows of weights, gradients, and each of the optimizer's arrays.
+        self.flat = self.zeros(2 + len(memories[0].arrays))
+        rows = [self.views_of(row) for row in self.flat]
+        for parameter, memory in zip(parameters, memories, strict=True):
+            for views, old in zip(rows, [parameter.value, parameter.grad, *memory.arrays], strict=True):
+                views[parameter][...] = old
+            parameter.value, parameter.grad, *memory.arrays = (views[parameter] for views in rows)
+        self._spares: dict[Hashable, np.ndarray] = {}
+        self._bound = [(parameter, parameter.value, parameter.grad) for parameter in parameters]
+        self.blocks = [list(self.flat[:, start : start + BLOCK]) for start in range(0, self.size, BLOCK)]
+
+    def zeros(self, rows: int) -> np.ndarray:
+        """Aligned rows that each have room for all the parameters."""
+        room = np.zeros(rows * self.size + ALIGNMENT, self.dtype)
+        skip = -(room.ctypes.data // room.itemsize) % ALIGNMENT
+        return room[skip : skip + rows * self.size].reshape(rows, self.size)
+
+    def spare(self, name: Hashable) -> np.ndarray:
+        """One more row, which starts as zeros and is the same each time that it is asked for."""
+        if name not in self._spares:
+            self._spares[name] = self.zeros(1)[0]
+        return self._spares[name]
+
+    def views_of(self, row: np.ndarray) -> dict[Parameter, np.ndarray]:
+        """Each parameter's part of such a row."""
+        places = zip(self.parameters, self.starts, strict=True)
+        return {p: row[start : start + p.value.size].reshape(p.value.shape) for p, start in places}
+
+    def is_current(self) -> bool:
+        """False once a parameter was given another array, by a user or by another optimizer."""
+        return all(p.value is value and p.grad is grad for p, value, grad in self._bound)

@@ -1,0 +1,182 @@
+"""A whole model as JSON and arrays, and back. What `rebuild` would refuse as too large, `describe` does."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minidl import metrics
+from minidl.engine.model import Model
+from minidl.engine.seen import Seen
+from minidl.engine.state import TrainingState
+from minidl.layers import Layer, Parameter
+from minidl.layers.containers import output_sizes
+from minidl.losses import Loss
+from minidl.optimizers import Optimizer, Schedule
+from minidl.optimizers.packing import Memory
+from minidl.storage import limits
+from minidl.storage.objects import Decoder, Encoder, Tensors
+from minidl.support.arguments import instance, real, whole
+from minidl.support.budget import size_guard
+from minidl.support.configurable import overrides
+from minidl.support.copies import substituted
+
+Json = dict[str, Any]
+Memories = dict[Parameter, Memory]
+
+
+class Saved(NamedTuple):
+    """What a file holds."""
+
+    model: Model
+    metrics: dict[str, Any]
+    history: dict[str, list[float]]
+
+
+def describe(saved: Saved) -> tuple[Json, Tensors]:
+    """All that the model needs in order to predict and to train on."""
+    model = saved.model
+    if model.input_shape is None:
+        raise ValueError("The model has no weights to save yet. Give it input_shape=, or call fit first.")
+    limits.check_layers(model)
+    limits.check_row(model.input_shape)
+    limits.check_row((max(output_sizes([model], model.input_shape)),))
+    layers, slots, state = _layers(model), _slots(model), TrainingState.of(model)
+    paths = {parameter: path for path, parameter in reversed(slots.items())}  # where each first appears
+    tensors = {path: np.asarray(state.values[parameter], model.dtype) for parameter, path in paths.items()}
+    tied = {path: paths[parameter] for path, parameter in slots.items() if paths[parameter] != path}
+    limits.tied_values(tied, tensors)
+    encoder = Encoder(tensors)
+    return {
+        "model": encoder.encode(model, "The model"),
+        "input_shape": model.input_shape,
+        "dtype": model.dtype.name,
+        "tied": tied,
+        "slices": [path for path, layer in layers.items() if layer.passes_scale_on],
+        "trainable": {path: bool(parameter.trainable) for parameter, path in paths.items()},
+        "layers": {
+            path: {"lr_scale": float(layer.lr_scale), "attributes": encoder.attributes(layer)}
+            for path, layer in layers.items()
+        },
+        "loss": model.loss and encoder.encode_whole(model.loss, "The loss"),
+        "optimizer": state.optimizer and _describe_optimizer(state.optimizer, state.memory, paths, encoder),
+        "rng": state.generator,
+        "metrics": [name for name, metric in saved.metrics.items() if metrics.BY_NAME.get(name) is metric],
+        "history": {name: encoder.encode(np.array(row, float), name) for name, row in saved.history.items()},
+        "seen": dataclasses.asdict(model.seen),
+    }, tensors
+
+
+def rebuild(described: Json, tensors: Tensors, kind: type[Model]) -> Saved:
+    """What `describe` gave these for, provided that its model is a `kind`. The arrays are taken out of `tensors`."""
+    stored = sum(array.size for array in tensors.values())
+    token = size_guard.set(limits.guard(stored + limits.tied_values(described["tied"], tensors)))
+    try:
+        return _rebuild(described, Decoder(tensors), kind)
+    finally:
+        size_guard.reset(token)
+
+
+def _rebuild(described: Json, decoder: Decoder, kind: type[Model]) -> Saved:
+    model = _build(described, decoder, kind)
+    layers = _layers(model)
+    if odd := layers.keys() ^ described["layers"].keys():
+        raise ValueError(f"its layers differ from those that its classes make, at {sorted(odd)[:5]}")
+    for path, layer in layers.items():
+        layer.lr_scale = real("lr_scale", described["layers"][path]["lr_scale"])
+        decoder.restore_attributes(layer, described["layers"][path]["attributes"])
+    for path in described.get("slices", ()):
+        layers[path].passes_scale_on = True
+    parameters = {path: each for path, each in _slots(model).items() if path not in described["tied"]}
+    for path, parameter in parameters.items():
+        parameter.trainable = bool(described.get("trainable", {}).get(path, parameter.trainable))
+    values = {parameter: _array_like(parameter, path, decoder.tensors) for path, parameter in parameters.items()}
+    loss, optimizer = described["loss"], described["optimizer"]
+    model.loss = None if loss is None else instance("loss", decoder.decode_whole(loss), Loss)
+    optimizer, memory = (None, {}) if optimizer is None else _rebuild_optimizer(optimizer, parameters, decoder)
+    TrainingState(values, described["rng"], optimizer, memory).restore(model)
+    history = {name: [*map(float, decoder.decode(row))] for name, row in described["history"].items()}
+    model.seen = Seen.from_json(described["seen"])
+    model.note_scales()
+    if decoder.tensors:
+        raise ValueError(f"it has arrays that the model has no place for: {sorted(decoder.tensors)[:5]}")
+    return Saved(model, metrics.named(described["metrics"]), history)
+
+
+def _build(described: Json, decoder: Decoder, kind: type[Model]) -> Model:
+    """The layers, built and tied, with blank weights."""
+    shape = tuple(whole("input_shape", size) for size in described["input_shape"])
+    limits.check_row(shape)
+    model = instance("The model", decoder.decode(described["model"]), kind)
+    limits.check_layers(model)
+    vars(model)["dtype"] = np.dtype({"float32": np.float32, "float64": np.float64}[described["dtype"]])
+    model.build_for(shape)
+    if described["tied"]:
+        slots = _slots(model)
+        ties = {slots[path]: slots[first] for path, first in described["tied"].items()}
+        if any(one.value.shape != other.value.shape for one, other in ties.items()):
+            raise ValueError("it ties parameters of different shapes")
+        kept = {parameter: parameter for parameter in slots.values()}
+        model, decoder.objects = substituted((model, decoder.objects), kept | ties)
+    return model
+
+
+def _describe_optimizer(optimizer: Optimizer, kept: Memories, paths: dict[Parameter, str], encoder: Encoder) -> Json:
+    memories = {paths[each]: memory for each, memory in kept.items()}
+    for path, memory in memories.items():
+        encoder.tensors.update({f"optimizer.{slot}.{path}": a for slot, a in enumerate(memory.arrays)})
+    return encoder.encode_whole(optimizer, "The optimizer") | {
+        "lr": encoder.encode_whole(optimizer.lr, "The learning rate"),
+        "steps": optimizer.steps,
+        "position": optimizer.position_for(paths, optimizer.steps_per_epoch),
+        "steps_per_epoch": optimizer.steps_per_epoch,
+        "memory": {path: {"steps": m.steps, "slots": len(m.arrays)} for path, m in memories.items()},
+    }
+
+
+def _rebuild_optimizer(state: Json, parameters: dict[str, Parameter], decoder: Decoder) -> tuple[Optimizer, Memories]:
+    optimizer: Optimizer = instance("optimizer", decoder.decode_whole(state), Optimizer)
+    optimizer.lr = decoder.decode_whole(state["lr"])
+    optimizer.steps = _count(state["steps"])
+    optimizer.position = real("position", state["position"], below=2**53)
+    if state["steps_per_epoch"] is not None:
+        optimizer.steps_per_epoch = _count(state["steps_per_epoch"], least=1)
+    if isinstance(optimizer.lr, Schedule) and not overrides(optimizer.lr, "__init__", "length"):
+        _count(optimizer.lr.length(1))
+    memories = {}
+    for path, memory in state["memory"].items():
+        names = (f"optimizer.{slot}.{path}" for slot in range(memory["slots"]))
+        arrays = [_array_like(parameters[path], name, decoder.tensors) for name in names]
+        memories[parameters[path]] = Memory(arrays, _count(memory["steps"]))
+    return optimizer, memories
+
+
+def _layers(model: Layer) -> dict[str, Layer]:
+    """Each layer once, under the path at which it first appears."""
+    found: dict[int, tuple[str, Layer]] = {}  # by id, since a dataclass has no hash
+    for path, part in [("", model), *model.named_parts()]:
+        if isinstance(part, Layer):
+            found.setdefault(id(part), (path, part))
+    return dict(found.values())
+
+
+def _slots(model: Layer) -> dict[str, Parameter]:
+    """Each layer's own parameters by path. A parameter that layers share is there under several."""
+    return {
+        f"{path}.{name}".removeprefix("."): part
+        for path, layer in _layers(model).items()
+        for name, part in layer.parts()
+        if isinstance(part, Parameter)
+    }
+
+
+def _array_like(parameter: Parameter, name: str, tensors: Tensors) -> np.ndarray:
+    found, wanted = tensors.pop(name, None), parameter.value
+    if found is None or (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
+        has = "missing" if found is None else f"{found.dtype} of shape {found.shape}"
+        raise ValueError(f"{name} should be {wanted.dtype} of shape {wanted.shape}, but it is {has}")
+    return np.require(found, requirements=["C", "W", "A"])
+
+
+def _count(value: Any, least: int = 0) -> int:
+    return int(real("A count of steps", whole("A count of steps", value, least), below=2**53))

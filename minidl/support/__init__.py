@@ -1,0 +1,1 @@
+"""Checks on arguments and arrays, threads, atomic files and optional imports. It knows nothing of networks."""

@@ -1,0 +1,179 @@
+"""Checks on users' arrays. They run once at the door, never per step, and copy nothing large."""
+
+import contextlib
+import itertools
+import math
+import numbers
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from minidl.support.arguments import Shape
+from minidl.support.threads import in_parallel
+
+Range = tuple[float, float]
+BLOCK_VALUES = 1 << 17  # few enough to stay in cache between two passes
+CHANNELS_LAST = "Channels come last: pass x.transpose(0, 2, 3, 1)."
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+
+
+def column_names(table: Any) -> list[str] | None:
+    """A DataFrame's column names, or None for anything else."""
+    return [str(name) for name in table.columns] if hasattr(table, "columns") else None
+
+
+def _is_labelled(values: Any) -> bool:
+    return hasattr(values, "iloc")
+
+
+def labelled(values: Any) -> dict[Any, Any] | None:
+    """A dict, a Series or a table of one column as a dict by label. None for what goes by position."""
+    if _is_labelled(values):
+        values = values.iloc[:, 0] if values.shape[1:] == (1,) else values
+        if values.ndim > 1 or not values.index.is_unique:
+            raise ValueError(f"Expected one value for each label, but the labels are {list(values.index)}.")
+    return dict(values.items()) if hasattr(values, "items") else None
+
+
+def check_same_order(**arguments: Any) -> None:
+    """Refuse pandas objects that label the same rows but list them in different orders."""
+    indexes = [(name, values.index) for name, values in arguments.items() if _is_labelled(values)]
+    for (first, wanted), (name, index) in itertools.combinations(indexes, 2):
+        if len(index) == len(wanted) and not index.equals(wanted) and set(index) == set(wanted):
+            raise ValueError(
+                f"{first} and {name} label the same rows but list them in different orders. To match them by "
+                f"label, pass {name}.loc[{first}.index]. To match them by position, pass {name}.to_numpy()."
+            )
+
+
+def _cell(name: str, position: Sequence[int], source: Any) -> str:
+    """A place in an array, with the labels that its row and column have in `source`."""
+    axes = zip(("row", "column"), source.axes if _is_labelled(source) else (), position, strict=False)
+    labels = ", ".join(f"{kind} {axis[[i]].tolist()[0]!r}" for kind, axis, i in axes)
+    return f"{name}{list(position)}" + (f" ({labels})" if labels else "")
+
+
+def _not_numbers(name: str, array: np.ndarray, source: Any) -> ValueError:
+    """Blames the first cell that is no number even as text, since one such turns its whole column into text."""
+    found = None
+    for position, item in np.ndenumerate(array):
+        if not isinstance(item, numbers.Real | np.bool_) and str(item) not in ("None", "<NA>"):
+            found = found or position
+            try:
+                float(str(item))
+            except ValueError:
+                found = position
+                break
+    what = f"{_cell(name, found, source)} is {str(array[found])!r}" if found else f"it holds {array.dtype}"
+    return ValueError(
+        f"{name} must hold real numbers, but {what}. Correct it, or convert its column to numbers. "
+        "To number text labels or categories, use np.unique(labels, return_inverse=True)."
+    )
+
+
+def in_order(name: str, values: Any, columns: list[str] | None) -> Any:
+    """A DataFrame with just these columns, in this order. Anything else is left as it is."""
+    given = None if type(values) is np.ndarray else column_names(values)
+    if given is not None and columns is not None and given != columns:
+        if missing := [column for column in columns if column not in given]:
+            raise ValueError(f"{name} lacks the columns {missing} that the model was trained with; it has {given}.")
+        if len(set(given)) < len(given) or len(set(columns)) < len(columns):
+            raise ValueError(f"{name} cannot be matched by name, because column names repeat: {given}.")
+        values = values[[values.columns[given.index(column)] for column in columns]]
+    return values
+
+
+def numeric_array(name: str, values: Any) -> np.ndarray:
+    """`values` as an array of numbers with at least one row."""
+    if isinstance(values, np.ndarray) and hasattr(values, "mask"):
+        values = np.ma.filled(values.astype(float), np.nan)
+    try:
+        array = np.asarray(values)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be an array of numbers with no gaps, in rows of one length: {error}") from None
+    if array.dtype == object and not any(isinstance(item, str | bytes) for item in array.flat):
+        # Such as a DataFrame that mixes booleans and numbers, or has pandas.NA in it.
+        with contextlib.suppress(TypeError, ValueError):
+            array = np.where(values.isna() if hasattr(values, "isna") else False, np.nan, array).astype(float)
+    if array.dtype.kind not in "biuf" and array.size:
+        raise _not_numbers(name, array, values)
+    if array.ndim == 0 or array.size == 0:
+        raise ValueError(f"{name} has no rows, or they are empty: its shape is {array.shape}.")
+    return array
+
+
+def blocks(array: np.ndarray) -> Iterator[slice]:
+    """Runs of rows that are small enough to work on, however large the array."""
+    step = max(1, BLOCK_VALUES * len(array) // array.size)
+    return (slice(start, start + step) for start in range(0, len(array), step))
+
+
+def finite_range(name: str, array: np.ndarray, dtype: DTypeLike = np.float64, source: Any = None) -> Range:
+    """The least and the greatest value, provided that all are finite in `dtype`. `source` may label them."""
+    if array.size <= BLOCK_VALUES:
+        low, high = float(array.item(array.argmin())), float(array.item(array.argmax()))  # quicker than min()
+    else:
+        # In memory order, so that a Fortran-ordered array is read once too.
+        ordered = array.T if array.flags.f_contiguous else array
+        pieces = [ordered[rows] for rows in blocks(ordered)]
+        ends = np.empty((len(pieces), 2))
+
+        def measure(index: int) -> None:
+            ends[index] = pieces[index].min(), pieces[index].max()
+
+        in_parallel(measure, len(pieces))
+        low, high = float(ends.min()), float(ends.max())
+    limit = _LARGEST_FLOAT32 if dtype == np.float32 else sys.float_info.max
+    if not -limit <= low <= high <= limit:
+        for rows in blocks(array):
+            for row, *rest in np.argwhere(~(np.abs(array[rows], dtype=np.float64) <= limit))[:1].tolist():
+                position = (rows.start + row, *rest)
+                raise ValueError(
+                    f"{_cell(name, position, source)} is {array[position]}, but every value must be finite in "
+                    f"{np.dtype(dtype)}: no NaN or infinity. Drop such rows, or fill them in."
+                )
+    return low, high
+
+
+def check_row_shape(x: np.ndarray, expected: Shape) -> None:
+    """Refuse an `x` whose rows are not what the model was built for."""
+    if x.shape[1:] == expected:
+        return
+    if x.shape == expected:
+        fix = "For one sample, add the batch axis: x[None]."
+    elif x.ndim == 4 and (*x.shape[2:], x.shape[1]) == expected:
+        fix = CHANNELS_LAST
+    elif x.ndim == 3 and x.shape[:0:-1] == expected and 1 not in expected:
+        fix = "Swap the last two axes: x.transpose(0, 2, 1)."
+    elif math.prod(x.shape[1:]) == math.prod(expected):
+        fix = f"If its values are in the right order, pass x.reshape{(-1, *expected)}."
+    elif x.size == math.prod(expected):
+        fix = f"For one sample, add the batch axis: x[None], or x.reshape{(1, *expected)}."
+    else:
+        fix = "The first axis counts the rows."
+    raise ValueError(f"The model takes rows of shape {expected}, but x has shape {x.shape}. {fix}")
+
+
+def check_same_length(name: str, array: np.ndarray, rows: int) -> None:
+    """Refuse an array that does not have one entry for each row of `x`."""
+    if len(array) != rows:
+        raise ValueError(
+            f"x has {rows} rows but {name} has {len(array)}; they must match. (For one sample, pass x[None].)"
+        )
+
+
+def sample_weights(values: Any, rows: int) -> np.ndarray:
+    """One weight for each row, in float64."""
+    weights = numeric_array("sample_weight", values)
+    check_same_length("sample_weight", weights, rows)
+    if weights.size != rows:
+        raise ValueError(f"sample_weight must have one number a row, but its shape is {weights.shape}.")
+    if finite_range("sample_weight", weights, source=values)[0] < 0:
+        first = int(np.argmax(weights < 0))
+        raise ValueError(
+            f"Weights cannot be negative, but {_cell('sample_weight', [first], values)} is {weights.flat[first]}."
+        )
+    return weights.astype(np.float64).ravel()

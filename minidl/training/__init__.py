@@ -1,0 +1,1 @@
+"""The epoch loop, in `fit`, and what it reports and calls."""

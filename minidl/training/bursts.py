@@ -1,0 +1,73 @@
+"""Taking steps in bursts of about a quarter of a second, so that Python has little to do for each.
+
+Between bursts `fit` shows progress and lets a Ctrl-C through. A burst that diverges is undone whole, and then
+repeated step by step to find the one at fault.
+"""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+
+from minidl.engine.data import Data
+from minidl.engine.model import DivergenceError
+from minidl.training.trainee import Trainee
+
+BURST_SECONDS = 0.25
+
+
+class Bursts:
+    """Inside a `with` block of this, Ctrl-C waits for the burst to end. A second Ctrl-C does not."""
+
+    def __init__(self, model: Trainee, with_outputs: bool, one_by_one: bool) -> None:
+        self.model, self.with_outputs, self.one_by_one = model, with_outputs, one_by_one
+        self.lengths: dict[int, int] = {}  # in steps, for each batch size
+        self.handler: Any = None
+        self.held: list[tuple[Any, ...]] = []
+
+    def train(
+        self, data: Data, run: np.ndarray, epoch: int, step: int
+    ) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
+        """Train on a run of batches that follows this step. Yields each burst's batches and results."""
+        model, size = self.model, run.shape[1]
+        while len(run) and not model.stop_training:
+            self.deliver()
+            assert model.optimizer is not None
+            count = 1 if self.one_by_one else model.optimizer.until_flush(min(self.lengths.get(size, 1), len(run)))
+            began = time.perf_counter()
+            try:
+                results = model.take_steps(data, run[:count], self.with_outputs, f"epoch {epoch}, step {step + 1}")
+            except DivergenceError:
+                if count == 1:
+                    raise
+                self.one_by_one = True
+                continue
+            self.lengths[size] = max(1, int(count * BURST_SECONDS / (time.perf_counter() - began + 1e-6)))
+            yield run[:count], results
+            run, step = run[count:], step + count
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread() and callable(signal.getsignal(signal.SIGINT)):
+            self.handler = signal.signal(signal.SIGINT, self.hold)
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        if self.handler:
+            signal.signal(signal.SIGINT, self.handler)
+        if error is None:
+            self.deliver()
+
+    def hold(self, *event: Any) -> None:
+        """Keep a Ctrl-C for later, unless one is waiting already."""
+        if self.held:
+            self.deliver()
+        else:
+            self.held.append(event)
+
+    def deliver(self) -> None:
+        """Let a Ctrl-C through, if one is waiting."""
+        if self.held:
+            self.handler(*self.held.pop())

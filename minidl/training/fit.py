@@ -1,0 +1,127 @@
+"""The epoch loop."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from minidl.engine import adapting, intake
+from minidl.engine.data import Data
+from minidl.losses import LogLoss, Loss
+from minidl.optimizers import Optimizer
+from minidl.support.arguments import instance, whole
+from minidl.support.configurable import overrides
+from minidl.support.notices import notify
+from minidl.training import scoring
+from minidl.training.batches import Batches
+from minidl.training.bursts import Bursts
+from minidl.training.callbacks import Callback
+from minidl.training.history import History
+from minidl.training.progress import Progress
+from minidl.training.trainee import Trainee
+
+
+class Fit:
+    """One call of `fit`. Making it checks the arguments and changes nothing; `run` trains."""
+
+    def run(self) -> History:
+        """Train, and return these epochs' figures."""
+        model, history = self.model, History()
+        with self._under_way():
+            # --8<-- [start:epochs]
+            for epoch in self.epochs:
+                for callback in self.callbacks:
+                    callback.on_epoch_begin(model, epoch)
+                if model.stop_training or self._has_run_down(epoch):
+                    break
+                figures = self.train_epoch(epoch) | self.validate()
+                history.add(figures)
+                model.history.add(figures)
+                for callback in self.callbacks:
+                    callback.on_epoch_end(model, epoch, figures)
+                self.progress.epoch_done(epoch, figures, model.stop_training)
+                if model.stop_training:
+                    break
+            # --8<-- [end:epochs]
+        return history
+
+    def train_epoch(self, epoch: int) -> dict[str, float]:
+        """One pass over the rows. Each row's figures are from just before the update that it was part of."""
+        done, step = [], 0
+        for data, run in self.batches.epoch(self.model.rng):
+            for batches, results in self.bursts.train(data, run, epoch, step):
+                step += len(batches)
+                done.append((batches.ravel(), *results))
+                self.progress.steps_done(len(batches))
+                for callback in self.step_watchers:
+                    callback.on_step_end(self.model, step, data.mean_loss(batches[0], results[0]))
+        rows, *results = map(np.concatenate, zip(*done, strict=True))
+        return scoring.figures(self.data.only(rows), results, self.model.loss or self.loss, self.metrics)
+
+    def validate(self) -> dict[str, float]:
+        """The figures on the rows that are held out."""
+        return {f"val_{name}": value for name, value in self._score(self.model, held_out=True).items()}
+
+    def __init__(
+        self,
+        model: Trainee,
+        data: Data,
+        held_out: Data | None,
+        *,
+        loss: Loss,
+        optimizer: Optimizer,
+        metrics: scoring.Metrics,
+        epochs: int,
+        batch_size: int | None,
+        shuffle: bool,
+        callbacks: Iterable[Callback] | None,
+        verbose: bool,
+    ) -> None:
+        self.model, self.data, self.held_out, self.loss, self.optimizer = model, data, held_out, loss, optimizer
+        self.asked, self.metrics, self.verbose = metrics, scoring.metrics_for(loss, metrics, data), verbose
+        self.epochs = range(model.history.epochs + 1, model.history.epochs + 1 + whole("epochs", epochs))
+        plan = model.executor(data, loss, True, bool(self.metrics)).plan
+        self.batches = Batches(data, batch_size, shuffle, lone_row_joins=plan.mixes_rows)
+        if plan.reads_values or (plan.mixes_rows and self.batches.size < 2):  # only a trial can refuse these
+            model.gradients_on(data.only(data.rows[: min(self.batches.size, 32)]), loss, training=True)
+        self.position = optimizer.position_for(model.state(), self.batches.steps)
+        if spent := optimizer.why_spent(self.position, self.batches.steps):
+            raise ValueError(spent)
+        listed = callbacks if isinstance(callbacks, Iterable) else [callbacks] if callbacks else []
+        self.callbacks: list[Callback] = [instance("A callback", callback, Callback) for callback in listed]
+        self.step_watchers = [callback for callback in self.callbacks if overrides(callback, "on_step_end")]
+        sides = [""] if held_out is None else ["", "val_"]
+        for callback in self.callbacks:
+            callback.check(model, [side + name for side in sides for name in ("loss", *self.metrics)])
+
+    @contextlib.contextmanager
+    def _under_way(self) -> Iterator[None]:
+        """Nothing was refused, so the model may now change. However the block ends, the callbacks hear of it."""
+        model = self.model
+        model.loss, model.optimizer, model.metrics, model.stop_training = self.loss, self.optimizer, self.asked, False
+        self.optimizer.position, self.optimizer.steps_per_epoch = self.position, self.batches.steps
+        model.remember(self.data)
+        adapting.adapt(model, self.data)
+        self.progress = Progress(self.epochs.start, len(self.epochs), self.batches.steps, self.verbose)
+        self.bursts = Bursts(model, with_outputs=bool(self.metrics), one_by_one=bool(self.step_watchers))
+        with self.bursts, contextlib.closing(self.progress), contextlib.ExitStack() as endings:
+            for callback in self.callbacks:
+                callback._begin(model, self._score)
+            for callback in reversed(self.callbacks):
+                endings.callback(callback.on_fit_end, model)
+            yield
+
+    def _has_run_down(self, epoch: int) -> bool:
+        optimizer = self.model.optimizer or self.optimizer
+        if spent := optimizer.why_spent(optimizer.position, optimizer.steps_per_epoch):
+            notify(f"fit ended after epoch {epoch - 1}: {spent}")
+        return bool(spent)
+
+    def _score(self, model: Trainee, held_out: bool) -> dict[str, float]:
+        data, loss = self.held_out if held_out else self.data, self.model.loss or self.loss
+        if data is not None and model is not self.model:
+            if isinstance(loss, LogLoss) and isinstance(model.loss, LogLoss):
+                loss = loss.but(from_logits=model.loss.from_logits)
+            x, y, sample_weight = data.given
+            data = intake.examples(model, x, y, sample_weight, loss).only(data.chosen)
+        return {} if data is None else scoring.evaluate(model, data, loss, self.metrics)

@@ -1,0 +1,91 @@
+"""The examples, run as a user runs them: as processes, from another folder."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import minidl
+from minidl.data import load_mnist_sample
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+SAMPLE = Path(minidl.data.__file__).with_name("mnist-sample")
+MNIST_EXAMPLES = sorted(path.stem for path in EXAMPLES.glob("mnist_*.py"))
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Runs an example with no data set at hand, and with every download sent to a port that refuses it."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))  # ours, so nothing else can take it, and never listening
+        proxy = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+        env |= {"http_proxy": proxy, "https_proxy": proxy}
+        env |= {"MINIDL_DATA": str(tmp_path / "no-data"), "MINIDL_BACKEND": "numpy"}
+
+        def run_example(name, *flags, succeeds=True):
+            command = [sys.executable, EXAMPLES / f"{name}.py", *flags]
+            done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=300)
+            assert (done.returncode == 0) == succeeds, done.stderr
+            assert "Traceback" not in done.stderr and "Warning" not in done.stderr
+            return done.stdout if succeeds else done.stderr
+
+        yield run_example
+
+
+def last_score(output):
+    """The last count of right answers that was printed, and how many rows it was out of."""
+    return [int(n.replace(",", "")) for n in re.findall(r"([\d,]+) / ([\d,]+) \(", output)[-1]]
+
+
+@pytest.mark.parametrize("name", MNIST_EXAMPLES)
+def test_learns_and_saves_the_model_that_it_scored(run, tmp_path, name):
+    output = run(name, "--data", SAMPLE, "--save", "digits.safetensors")
+    x, y = load_mnist_sample()[1]
+    right, total = last_score(output)
+    assert total == len(y) and right > 0.85 * total
+    assert "Could not download" not in output
+    predicted = minidl.load(tmp_path / "digits.safetensors").predict(x).argmax(axis=1)
+    assert abs((predicted == y).sum() - right) <= 1  # the back ends may round a close call differently
+
+
+@pytest.mark.parametrize("name", MNIST_EXAMPLES)
+def test_falls_back_to_the_sample_and_says_so(run, name):
+    output = run(name, "--epochs", "1", "--hidden", "16")
+    assert "Could not download" in output and "bundled sample test set" in output
+    assert "MNIST test set" not in output
+    assert last_score(output)[1] == len(load_mnist_sample()[1][1])
+
+
+@pytest.mark.parametrize("name", MNIST_EXAMPLES)
+@pytest.mark.parametrize("exists", [False, True])
+def test_wrong_data_folder_is_an_error(run, tmp_path, name, exists):
+    if exists:
+        (tmp_path / "elsewhere").mkdir()
+    error = run(name, "--data", "elsewhere", succeeds=False)
+    assert "elsewhere" in error and "Could not download" not in error
+
+
+def test_network_1_ends_with_both_recipes_side_by_side(run):
+    output = run("mnist_mlp", "--data", SAMPLE, "--epochs", "2")
+    assert [line.split()[0] for line in output.splitlines()[-3:]] == ["recipe", "published", "tuned"]
+
+
+def test_network_2_takes_the_overrides(run, tmp_path):
+    flags = "--recipe corrected --hidden 12 7 --lr 0.2 --batch-size 50 --epochs 2 --seed 5 --dtype float64"
+    assert "before update    1" in run("mnist_softmax", "--data", SAMPLE, "--save", "model", *flags.split())
+    model = minidl.load(tmp_path / "model")
+    assert [weights.shape for weights in model.get_weights()[::2]] == [(784, 12), (12, 7), (7, 10)]
+    assert (model.optimizer.lr, model.seed, model.dtype) == (0.2, 5, "float64")
+    assert model.optimizer.steps == 2 * len(load_mnist_sample()[0][1]) / 50
+
+
+def test_table_regression(run):
+    output = run("table_regression")
+    trained, loaded = map(float, re.findall(r"R2 .*: (\S+)", output))
+    assert trained == loaded > 0.95
+    assert int(re.search(r"Stopped after (\d+)", output)[1]) < 300
