@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from minidl.data.download import FILES, download
+from minidl.data.download import SHA256, download
 from minidl.data.idx import StoredArray, check_size, open_idx
 
 Split = tuple[np.ndarray, np.ndarray]
+FILES = tuple(SHA256["mnist"])  # Fashion-MNIST's have the same names
 
 
 def load_mnist(path: str | os.PathLike[str] | None = None, *, dtype: DTypeLike = "float32") -> tuple[Split, Split]:

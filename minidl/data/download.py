@@ -1,20 +1,14 @@
 """Where the data sets are published, and a verified download that does not keep anyone waiting."""
 
-import io
+import sys
+import tempfile
 import threading
-import time
 from pathlib import Path
 
 from minidl.support.files import write_atomically
 
 PATIENCE_SECONDS = 4.0
 MAX_DOWNLOAD_BYTES = 2**26
-FILES = (
-    "train-images-idx3-ubyte.gz",
-    "train-labels-idx1-ubyte.gz",
-    "t10k-images-idx3-ubyte.gz",
-    "t10k-labels-idx1-ubyte.gz",
-)
 MIRRORS = {
     "mnist": ["https://ossci-datasets.s3.amazonaws.com/mnist/", "https://storage.googleapis.com/cvdf-datasets/mnist/"],
     "fashion-mnist": [
@@ -22,19 +16,19 @@ MIRRORS = {
         "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
     ],
 }
-SHA256 = {  # in the order of FILES
-    "mnist": [
-        "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
-        "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c",
-        "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
-        "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
-    ],
-    "fashion-mnist": [
-        "3aede38d61863908ad78613f6a32ed271626dd12800ba2636569512369268a84",
-        "a04f17134ac03560a47e3764e11b92fc97de4d1bfaf8ba1a3aa29af54cc90845",
-        "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073",
-        "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5",
-    ],
+SHA256 = {
+    "mnist": {
+        "train-images-idx3-ubyte.gz": "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
+        "train-labels-idx1-ubyte.gz": "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c",
+        "t10k-images-idx3-ubyte.gz": "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
+        "t10k-labels-idx1-ubyte.gz": "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
+    },
+    "fashion-mnist": {
+        "train-images-idx3-ubyte.gz": "3aede38d61863908ad78613f6a32ed271626dd12800ba2636569512369268a84",
+        "train-labels-idx1-ubyte.gz": "a04f17134ac03560a47e3764e11b92fc97de4d1bfaf8ba1a3aa29af54cc90845",
+        "t10k-images-idx3-ubyte.gz": "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073",
+        "t10k-labels-idx1-ubyte.gz": "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5",
+    },
 }
 
 
@@ -51,9 +45,8 @@ def download(dataset: str, names: list[str], folder: Path) -> None:
     for mirror in MIRRORS[dataset]:
         try:
             while missing:
-                name = missing[0]
-                write_atomically(folder / name, _fetch(mirror + name, SHA256[dataset][FILES.index(name)]))
-                missing.remove(name)
+                write_atomically(folder / missing[0], _fetch(mirror + missing[0], SHA256[dataset][missing[0]]))
+                del missing[0]
             return
         except (OSError, RuntimeError) as error:  # the latter where no thread can start
             failures.append(f"  {mirror}: {error}\n")
@@ -64,41 +57,32 @@ def download(dataset: str, names: list[str], folder: Path) -> None:
 
 
 def _fetch(url: str, sha256: str) -> bytes:
-    import hashlib
-
     import pooch
-    from tqdm import tqdm
 
-    received, errors = io.BytesIO(), []
+    errors: list[str] = []
+    on_screen = bool(sys.stderr and sys.stderr.isatty())
+    downloader = pooch.HTTPDownloader(progressbar=on_screen, chunk_size=8192, timeout=2 * PATIENCE_SECONDS)
 
     def receive() -> None:
         try:
-            pooch.HTTPDownloader(timeout=2 * PATIENCE_SECONDS, chunk_size=8192)(url, received, None)
-        except Exception as error:
-            errors.append(error)
+            downloader(url, file, None)
+        except BaseException as error:
+            while error.__context__:  # the innermost error is the one in plain words
+                error = error.__context__
+            errors.append(str(error))
 
     # A socket's timeout covers neither a stalled name lookup nor a trickle, so the transfer runs in a
-    # thread that can be left behind. Closing `received` ends it at its next write.
-    thread = threading.Thread(target=receive, daemon=True)
-    name = url.rpartition("/")[2]
-    thread.start()
-    with received, tqdm(desc=f"Downloading {name}", unit="B", unit_scale=True, leave=False, disable=None) as bar:
-        size, last_progress = 0, time.monotonic()
-        while thread.is_alive():
-            thread.join(0.05)
-            if news := received.tell() - size:
-                bar.update(news)
-                size, last_progress = size + news, time.monotonic()
-            if size > MAX_DOWNLOAD_BYTES:
-                raise OSError(f"{name} is past the limit of {MAX_DOWNLOAD_BYTES:,} bytes")
-            if time.monotonic() - last_progress > PATIENCE_SECONDS:
-                raise OSError(f"stalled for {PATIENCE_SECONDS:g} seconds")
-        content = received.getvalue()
-    if errors:
-        cause: BaseException = errors[0]
-        while cause.__context__:  # the innermost error is the one in plain words
-            cause = cause.__context__
-        raise OSError(str(cause))
-    if hashlib.sha256(content).hexdigest() != sha256:
-        raise OSError(f"{name} arrived with the wrong SHA-256")
-    return content
+    # thread that can be left behind. Closing the file ends it at its next write.
+    with tempfile.TemporaryDirectory() as scratch, Path(scratch, "draft").open("w+b") as file:
+        thread, size = threading.Thread(target=receive, daemon=True), 0
+        thread.start()
+        thread.join(PATIENCE_SECONDS)
+        while thread.is_alive() and size < (size := file.tell()) <= MAX_DOWNLOAD_BYTES:
+            thread.join(PATIENCE_SECONDS)
+        if file.tell() > MAX_DOWNLOAD_BYTES:
+            raise OSError(f"past the limit of {MAX_DOWNLOAD_BYTES:,} bytes")
+        if thread.is_alive() or errors:
+            raise OSError(errors[0] if errors else f"stalled for {PATIENCE_SECONDS:g} seconds")
+        if pooch.file_hash(file.name) != sha256:
+            raise OSError("arrived with the wrong SHA-256")
+        return Path(file.name).read_bytes()

@@ -15,7 +15,8 @@ import numpy as np
 import pytest
 
 from minidl.data import DownloadError, download, load_fashion_mnist, load_mnist, load_mnist_sample, one_hot, write_idx
-from minidl.data.download import FILES, MIRRORS
+from minidl.data.datasets import FILES
+from minidl.data.download import MIRRORS
 
 FULL_DATA = os.environ.get("MINIDL_DATA")
 PIXELS = np.random.default_rng(0).integers(0, 256, (8, 28, 28), np.uint8)
@@ -177,7 +178,7 @@ def serve(folder, monkeypatch):
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Mirror)
     server.folder, server.requests, server.finished = folder, [], threading.Event()
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-    hashes = [hashlib.sha256((folder / name).read_bytes()).hexdigest() for name in FILES]
+    hashes = {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in folder.iterdir()}
     monkeypatch.setattr(download, "SHA256", dict.fromkeys(download.MIRRORS, hashes))
     monkeypatch.setattr(download, "MAX_DOWNLOAD_BYTES", 100_000)
 
@@ -202,6 +203,14 @@ def test_only_missing_files_are_downloaded(serve, cache, load, dataset):
     assert requests == [*FILES, FILES[2]]
 
 
+@pytest.mark.parametrize("on_screen", [True, False])
+def test_progress_shows_only_on_a_screen(serve, monkeypatch, capsys, on_screen):
+    serve("good")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: on_screen)
+    assert_is_the_data(load_mnist())
+    assert ("100%" in capsys.readouterr().err) == on_screen
+
+
 def test_mirrors_are_tried_in_turn_and_a_failed_one_is_dropped(serve):
     requests = serve("missing", "broken", "page", "good")
     assert_is_the_data(load_mnist())
@@ -220,7 +229,7 @@ def test_mirrors_are_tried_in_turn_and_a_failed_one_is_dropped(serve):
     ],
 )
 def test_a_failed_download_caches_nothing_and_says_what_to_do(serve, cache, monkeypatch, behaviour, cause):
-    if cause == "stalled":
+    if cause in ("stalled", "limit"):
         monkeypatch.setattr(download, "PATIENCE_SECONDS", 0.3)
     serve(behaviour)
     with pytest.raises(DownloadError, match=cause) as refusal:
