@@ -1,5 +1,5 @@
 site_name: minidl
-site_description: A deep-learning framework on NumPy that you can read in an afternoon.
+site_description: A deep-learning framework on NumPy whose mathematics you can read in an afternoon.
 exclude_docs: |
   hooks.py
   __pycache__/

@@ -1,99 +1,19 @@
-"""A deep-learning framework on NumPy that you can read in an afternoon."""
+"""A deep-learning framework on NumPy whose mathematics you can read in an afternoon."""
 
-from minidl import data, initializers, metrics
+from minidl import data, initializers, layers, losses, metrics, optimizers
 from minidl.engine.backend import backend
 from minidl.engine.model import DivergenceError
 from minidl.gradcheck import check_gradients
-from minidl.layers import (
-    GELU,
-    AvgPool2D,
-    BatchNorm,
-    Context,
-    Conv2D,
-    Dense,
-    Dropout,
-    Embedding,
-    Flatten,
-    GlobalAvgPool2D,
-    Layer,
-    LayerNorm,
-    LeakyReLU,
-    MaxPool2D,
-    Parameter,
-    RandomShift,
-    ReLU,
-    Reshape,
-    Residual,
-    Sigmoid,
-    Softmax,
-    Standardize,
-    Tanh,
-)
-from minidl.losses import (
-    BinaryCrossEntropy,
-    CrossEntropy,
-    Huber,
-    Loss,
-    MeanAbsoluteError,
-    MeanSquaredError,
-    QuadraticCost,
-)
-from minidl.optimizers import SGD, Adam, AdamW, CosineDecay, OneCycle, Optimizer, RMSprop, Schedule, StepDecay
+from minidl.layers import *
+from minidl.losses import *
+from minidl.optimizers import *
 from minidl.sequential import Sequential, load
 from minidl.training.callbacks import Callback, Checkpoint, EarlyStopping
 from minidl.training.history import History
 
 __version__ = "0.2.0"
-__all__ = [
-    "GELU",
-    "SGD",
-    "Adam",
-    "AdamW",
-    "AvgPool2D",
-    "BatchNorm",
-    "BinaryCrossEntropy",
-    "Callback",
-    "Checkpoint",
-    "Context",
-    "Conv2D",
-    "CosineDecay",
-    "CrossEntropy",
-    "Dense",
-    "DivergenceError",
-    "Dropout",
-    "EarlyStopping",
-    "Embedding",
-    "Flatten",
-    "GlobalAvgPool2D",
-    "History",
-    "Huber",
-    "Layer",
-    "LayerNorm",
-    "LeakyReLU",
-    "Loss",
-    "MaxPool2D",
-    "MeanAbsoluteError",
-    "MeanSquaredError",
-    "OneCycle",
-    "Optimizer",
-    "Parameter",
-    "QuadraticCost",
-    "RMSprop",
-    "RandomShift",
-    "ReLU",
-    "Reshape",
-    "Residual",
-    "Schedule",
-    "Sequential",
-    "Sigmoid",
-    "Softmax",
-    "Standardize",
-    "StepDecay",
-    "Tanh",
-    "backend",
-    "check_gradients",
-    "data",
-    "initializers",
-    "load",
-    "metrics",
-]
+__all__ = ["Callback", "Checkpoint", "DivergenceError", "EarlyStopping", "History", "Sequential"]
+__all__ += ["backend", "check_gradients", "data", "initializers", "load", "metrics"]
+__all__ += layers.__all__
+__all__ += losses.__all__
+__all__ += optimizers.__all__

@@ -15,7 +15,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from minidl.support.arguments import Shape
+from minidl.support import Shape
 
 Initializer = str | Callable[[Shape, "np.random.Generator"], np.ndarray]
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from minidl.engine import adapting, intake, open_loop
-from minidl.engine.seen import Seen
+from minidl.engine.data import Seen
 from minidl.layers import Context, Layer, summary, weights
 from minidl.layers.containers import Chain
 from minidl.losses import Loss
@@ -19,11 +19,9 @@ from minidl.metrics import Metric, named
 from minidl.optimizers import Optimizer
 from minidl.storage import file
 from minidl.storage.whole_model import Saved
-from minidl.support import display
-from minidl.support.arguments import instance, whole
-from minidl.support.configurable import overrides
+from minidl.support import display, instance, overrides, whole
 from minidl.training import scoring
-from minidl.training.callbacks import Callback
+from minidl.training.callbacks import Callback, listed
 from minidl.training.fit import Fit
 from minidl.training.history import History
 from minidl.training.trainee import Trainee
@@ -114,13 +112,11 @@ class Sequential(Trainee):
             verbose: Whether to show progress.
         """
         loss, optimizer = self._required("loss", loss, Loss), self._required("optimizer", optimizer, Optimizer)
+        asked, hooks = self._metrics(metrics), listed(callbacks)
         with self.unbuilt_on_error():
             data = intake.training_data(self, x, y, sample_weight, loss)
             data, held_out = intake.hold_out(self, data, validation_data, validation_split, shuffle, loss)
-            fit = Fit(
-                self, data, held_out, loss=loss, optimizer=optimizer, metrics=self._metrics(metrics),
-                epochs=epochs, batch_size=batch_size, shuffle=shuffle, callbacks=callbacks, verbose=verbose,
-            )  # fmt: skip
+            fit = Fit(self, data, held_out, loss, optimizer, asked, epochs, batch_size, shuffle, hooks, verbose)
         return fit.run()
 
     def train_step(self, x: ArrayLike, y: ArrayLike, *, sample_weight: ArrayLike | None = None) -> float:

@@ -6,12 +6,6 @@ from minidl.data.idx import read_idx, write_idx
 from minidl.data.pictures import read_digit
 
 __all__ = [
-    "DownloadError",
-    "load_fashion_mnist",
-    "load_mnist",
-    "load_mnist_sample",
-    "one_hot",
-    "read_digit",
-    "read_idx",
+    "DownloadError", "load_fashion_mnist", "load_mnist", "load_mnist_sample", "one_hot", "read_digit", "read_idx",
     "write_idx",
-]
+]  # fmt: skip

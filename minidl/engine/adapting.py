@@ -6,8 +6,7 @@ import numpy as np
 
 from minidl.engine.data import Data
 from minidl.layers import Context, Layer, Standardize
-from minidl.support import validation
-from minidl.support.copies import substituted
+from minidl.support import substituted, validation
 
 
 class _Reached(Exception):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from minidl.ops.forms import dispatch
-from minidl.support.notices import notify
+from minidl.support import notify
 
 OLDEST_NUMBA = (0, 61)
 

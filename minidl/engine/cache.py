@@ -7,8 +7,8 @@ from typing import Any
 
 from minidl.engine import backend
 from minidl.engine.eager import Eager
-from minidl.engine.executor import Executor
 from minidl.engine.plan import Plan, Task
+from minidl.engine.step import Executor
 from minidl.layers.containers import Chain
 from minidl.losses import Loss
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from minidl.engine.plan import Plan
-from minidl.support.arguments import Shape
+from minidl.support import Shape
 
 # The activations of one chunk: few enough for the cache, and enough to hide Python's cost, if there is any.
 CHUNK_VALUES, REPLAYED_CHUNK_VALUES = 600_000, 240_000

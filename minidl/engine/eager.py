@@ -13,8 +13,7 @@ from minidl.engine.plan import Plan
 from minidl.engine.step import Work, inference, training_step
 from minidl.layers import Context
 from minidl.optimizers import Optimizer
-from minidl.support import threads
-from minidl.support.arguments import whole
+from minidl.support import threads, whole
 
 
 class Eager:

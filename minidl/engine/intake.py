@@ -7,14 +7,12 @@ from typing import Any
 import numpy as np
 
 from minidl.engine import reuse, scales
-from minidl.engine.data import Data
+from minidl.engine.data import SPLIT_SEED, Data, Seen
 from minidl.engine.model import Model
-from minidl.engine.seen import SPLIT_SEED, Seen
 from minidl.layers import Conv2D, Dense, GlobalAvgPool2D, RandomShift, Standardize
 from minidl.layers.windows import Windowed
 from minidl.losses import Loss
-from minidl.support import validation
-from minidl.support.configurable import overrides
+from minidl.support import overrides, validation
 
 
 def inputs(model: Model, x: Any) -> Data:

@@ -12,16 +12,15 @@ from numpy.typing import DTypeLike
 
 from minidl.engine import backend, reuse
 from minidl.engine.cache import Executors, executor_for
-from minidl.engine.data import Data
-from minidl.engine.executor import Executor
+from minidl.engine.data import Data, Seen
 from minidl.engine.plan import Plan, Task
-from minidl.engine.seen import Seen
 from minidl.engine.state import TrainingState
+from minidl.engine.step import Executor
 from minidl.layers import Layer
 from minidl.layers.containers import Chain
 from minidl.losses import Loss
 from minidl.optimizers import Optimizer
-from minidl.support.arguments import Shape, whole
+from minidl.support import Shape, whole
 
 _BUILDING = threading.RLock()  # two threads may be the first to call predict
 _NOTHING_TO_UNDO = contextlib.nullcontext()

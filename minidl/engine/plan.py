@@ -12,9 +12,9 @@ import numpy as np
 from minidl.engine import rewrites
 from minidl.layers import Context, Layer, Parameter
 from minidl.layers.containers import Chain, output_sizes
-from minidl.losses import LogLoss, Loss
-from minidl.support.arguments import Shape
-from minidl.support.copies import substituted
+from minidl.losses import Loss
+from minidl.losses.probabilities import LogLoss
+from minidl.support import Shape, substituted
 
 
 class Task(NamedTuple):

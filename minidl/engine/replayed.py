@@ -14,7 +14,7 @@ from minidl.engine.step import Work, inference
 from minidl.engine.tapes import ChunkTape, StepTape
 from minidl.layers import Context
 from minidl.optimizers import Optimizer
-from minidl.support.arguments import Shape
+from minidl.support import Shape
 
 MOST_CHUNKS = 32  # each is recorded separately, so a batch with more is replayed chunk by chunk
 KEPT_CHUNK_TAPES, KEPT_STEP_BYTES = 256, 100_000_000

@@ -8,10 +8,9 @@ from minidl import ops
 from minidl.layers import GELU, Context, Dense, Layer, LeakyReLU, MaxPool2D, Parameter, ReLU, Sigmoid, Softmax, Tanh
 from minidl.layers.containers import Chain
 from minidl.layers.windows import Windowed
-from minidl.losses import LogLoss, Loss
-from minidl.support.arguments import Pair, Shape, pair
-from minidl.support.configurable import overrides
-from minidl.support.copies import substituted
+from minidl.losses import Loss
+from minidl.losses.probabilities import LogLoss
+from minidl.support import Pair, Shape, overrides, pair, substituted
 
 ELEMENTWISE = (GELU, LeakyReLU, ReLU, Sigmoid, Tanh)
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from minidl.support.notices import warn
+from minidl.support import warn
 from minidl.support.validation import BLOCK_VALUES, Range
 
 

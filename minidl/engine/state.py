@@ -5,22 +5,13 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from minidl.layers import Layer, Parameter
 from minidl.optimizers import Optimizer
 from minidl.optimizers.packing import Memory
-
-
-class Trained(Protocol):
-    """What has a training state."""
-
-    rng: np.random.Generator
-    optimizer: Optimizer | None
-
-    def state(self) -> list[Parameter]: ...
 
 
 @dataclass
@@ -35,7 +26,7 @@ class TrainingState:
     attributes: list[tuple[object, dict[str, Any]]] = field(default_factory=list)
 
     @classmethod
-    def of(cls, model: Trained, parameters: Iterable[Parameter] | None = None) -> TrainingState:
+    def of(cls, model: Any, parameters: Iterable[Parameter] | None = None) -> TrainingState:
         """The state of all the model's parameters, or of these, as it is. It shares the model's arrays."""
         values = {each: each.value for each in (model.state() if parameters is None else parameters)}
         remembered = model.optimizer.memory if model.optimizer else {}
@@ -44,7 +35,7 @@ class TrainingState:
 
     @classmethod
     def snapshot(
-        cls, model: Trained, parameters: Iterable[Parameter] | None = None, unbuilt: Iterable[Layer] = ()
+        cls, model: Any, parameters: Iterable[Parameter] | None = None, unbuilt: Iterable[Layer] = ()
     ) -> TrainingState:
         """A copy of that state, which can be restored once."""
         state = cls.of(model, parameters)
@@ -53,7 +44,7 @@ class TrainingState:
         state.attributes = [(each, _attributes(each)) for each in (*unbuilt, model.optimizer) if each is not None]
         return state
 
-    def restore(self, model: Trained) -> None:
+    def restore(self, model: Any) -> None:
         """Put the model in this state. It takes over the arrays."""
         for owner, attributes in self.attributes:
             owner.__dict__ = attributes

@@ -5,8 +5,10 @@ from typing import Protocol
 
 import numpy as np
 
+from minidl.engine.data import Data
 from minidl.engine.plan import Plan
 from minidl.layers import Context
+from minidl.optimizers import Optimizer
 
 #: Works on some rows: takes a plan, a context and arrays, and gives arrays with an entry for each row.
 Work = Callable[..., list[np.ndarray]]
@@ -43,3 +45,20 @@ def inference(plan: Plan, ctx: Context, x: np.ndarray, targets: np.ndarray | Non
     """The forward pass alone, and the loss if there are targets."""
     outputs = plan.forward(x, ctx)
     return [outputs] if targets is None else plan.results(outputs, plan.measure(outputs, targets)[0], ctx)
+
+
+class Executor(Protocol):
+    """Runs one plan over many rows: `Eager` does so in NumPy, and `Replayed` from a tape."""
+
+    plan: Plan
+
+    def infer(self, data: Data, batch_size: int | None = None) -> list[np.ndarray]:
+        """The plan's results for the rows that count, in new arrays."""
+
+    def train(
+        self, data: Data, batches: np.ndarray, optimizer: Optimizer, rng: np.random.Generator
+    ) -> list[np.ndarray]:
+        """Take a step for each row of `batches`, which holds row numbers, and return the results row by row.
+
+        The optimizer has packed the plan's learners.
+        """

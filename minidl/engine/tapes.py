@@ -17,7 +17,7 @@ from minidl.fast.vectors import LANES
 from minidl.layers import Context, Parameter
 from minidl.optimizers import Optimizer
 from minidl.optimizers.packing import Pack
-from minidl.support.arguments import Shape
+from minidl.support import Shape
 
 AHEAD_VALUES = 2_000_000  # the most that is converted or drawn ahead of the steps that use it
 

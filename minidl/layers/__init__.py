@@ -14,27 +14,7 @@ from minidl.layers.pooling import AvgPool2D, GlobalAvgPool2D, MaxPool2D
 from minidl.layers.shapes import Flatten, Reshape
 
 __all__ = [
-    "GELU",
-    "AvgPool2D",
-    "BatchNorm",
-    "Context",
-    "Conv2D",
-    "Dense",
-    "Dropout",
-    "Embedding",
-    "Flatten",
-    "GlobalAvgPool2D",
-    "Layer",
-    "LayerNorm",
-    "LeakyReLU",
-    "MaxPool2D",
-    "Parameter",
-    "RandomShift",
-    "ReLU",
-    "Reshape",
-    "Residual",
-    "Sigmoid",
-    "Softmax",
-    "Standardize",
-    "Tanh",
-]
+    "GELU", "AvgPool2D", "BatchNorm", "Context", "Conv2D", "Dense", "Dropout", "Embedding", "Flatten",
+    "GlobalAvgPool2D", "Layer", "LayerNorm", "LeakyReLU", "MaxPool2D", "Parameter", "RandomShift", "ReLU", "Reshape",
+    "Residual", "Sigmoid", "Softmax", "Standardize", "Tanh",
+]  # fmt: skip

@@ -88,9 +88,7 @@ class Chain(Layer):
             if guard := size_guard.get():
                 guard("output", math.prod(shape))
         self.built = True
-        if dtype is not None:
-            self._adopt(np.dtype(dtype))
-        return self.output_shape(input_shape)
+        return super().prepare(input_shape, rng, dtype)
 
     def output_shape(self, input_shape: Shape) -> Shape:
         if overrides(self, "forward"):

@@ -2,15 +2,8 @@
 
 from minidl.losses.base import Loss
 from minidl.losses.distances import Huber, MeanAbsoluteError, MeanSquaredError, QuadraticCost
-from minidl.losses.probabilities import BinaryCrossEntropy, CrossEntropy, LogLoss
+from minidl.losses.probabilities import BinaryCrossEntropy, CrossEntropy
 
 __all__ = [
-    "BinaryCrossEntropy",
-    "CrossEntropy",
-    "Huber",
-    "LogLoss",
-    "Loss",
-    "MeanAbsoluteError",
-    "MeanSquaredError",
-    "QuadraticCost",
-]
+    "BinaryCrossEntropy", "CrossEntropy", "Huber", "Loss", "MeanAbsoluteError", "MeanSquaredError", "QuadraticCost",
+]  # fmt: skip

@@ -6,9 +6,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from minidl.support import validation
-from minidl.support.arguments import Shape
-from minidl.support.configurable import Configurable, overrides
+from minidl.support import Configurable, Shape, overrides, validation
 
 RowLosses = tuple[np.ndarray, np.ndarray]
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from minidl.losses.base import Loss, RowLosses, mean_by_row, row_sums
-from minidl.support.arguments import real
+from minidl.support import real
 
 
 class MeanSquaredError(Loss):

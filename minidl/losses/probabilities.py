@@ -10,8 +10,7 @@ import numpy as np
 from minidl.layers.activations import Sigmoid, Softmax, inside, sigmoid
 from minidl.layers.base import Layer
 from minidl.losses.base import Loss, RowLosses, mean_by_row, row_sums
-from minidl.support import validation
-from minidl.support.arguments import Shape, real
+from minidl.support import Shape, real, validation
 
 
 class LogLoss(Loss):

@@ -13,7 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from minidl.ops.forms import primitive
 from minidl.ops.sums import feature_sums
-from minidl.support.arguments import Pair, Shape
+from minidl.support import Pair, Shape
 
 Margins = tuple[Pair, Pair]  # (top, bottom), (left, right)
 LONG_WINDOW = 64  # a longer side is summed in float64

@@ -9,9 +9,7 @@ from minidl.layers.base import scales_of
 from minidl.layers.parameter import Parameter
 from minidl.optimizers.packing import Memory, Pack
 from minidl.optimizers.schedules import Schedule
-from minidl.support.arguments import real
-from minidl.support.configurable import Configurable
-from minidl.support.notices import warn
+from minidl.support import Configurable, real, warn
 
 Rate = float | Schedule
 #: Every so many steps, state that has decayed to almost nothing is set to 0, before it gets slow (subnormal).
@@ -119,12 +117,11 @@ class Optimizer(Configurable):
 
     def position_for(self, parameters: Iterable[Parameter], steps_per_epoch: int | None) -> float:
         """How far along the schedule the training of these parameters is: at 0 if it has trained none of them."""
-        known = [self.memory[parameter] for parameter in parameters if parameter in self.memory]
-        latest = max((memory for memory in known if memory.steps), key=lambda memory: memory.steps, default=None)
-        position, earlier = (latest.place or (self.position, self.steps_per_epoch)) if latest else (0, None)
-        if isinstance(self._lr, Schedule) and self._lr.epochs and earlier and steps_per_epoch not in (None, earlier):
-            return position * (steps_per_epoch or 1) / earlier  # it stays as many epochs along as it was
-        return position
+        known = (self.memory[parameter] for parameter in parameters if parameter in self.memory)
+        places = {memory.place or (self.position, self.steps_per_epoch) for memory in known if memory.steps}
+        now = steps_per_epoch if isinstance(self._lr, Schedule) and self._lr.epochs else None
+        # A schedule in epochs stays as many epochs along as it was.
+        return max((at * now / then if now and then and now != then else at for at, then in places), default=0)
 
     def why_spent(self, position: float, steps_per_epoch: int | None) -> str | None:
         """What to tell the user if the schedule has run down to nothing by this position."""

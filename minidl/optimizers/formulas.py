@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from minidl.optimizers.base import Optimizer, Rate
-from minidl.support.arguments import real
+from minidl.support import real
 
 
 class SGD(Optimizer):

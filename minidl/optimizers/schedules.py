@@ -2,8 +2,7 @@
 
 import math
 
-from minidl.support.arguments import real, whole
-from minidl.support.configurable import Configurable
+from minidl.support import Configurable, real, whole
 
 
 class Schedule(Configurable):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from minidl.layers import Layer
 from minidl.storage.objects import Tensors
-from minidl.support.arguments import Shape
+from minidl.support import Shape
 
 MAX_LAYERS = 5_000
 MAX_NESTING = 20

@@ -8,7 +8,7 @@ import numpy as np
 
 from minidl import initializers
 from minidl.layers.parameter import Parameter
-from minidl.support.configurable import Configurable, constructor_signature, is_ours
+from minidl.support import Configurable, constructor_signature, is_ours
 from minidl.support.files import NotHereError
 
 MAX_DEPTH = 100  # of nested JSON values; a container of layers takes three

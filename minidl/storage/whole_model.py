@@ -1,4 +1,4 @@
-"""A whole model as JSON and arrays, and back. What `rebuild` would refuse as too large, `describe` does."""
+"""A whole model as JSON and arrays, and back."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -6,20 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minidl import metrics
+from minidl.engine.data import Seen
 from minidl.engine.model import Model
-from minidl.engine.seen import Seen
 from minidl.engine.state import TrainingState
 from minidl.layers import Layer, Parameter
-from minidl.layers.containers import output_sizes
 from minidl.losses import Loss
 from minidl.optimizers import Optimizer, Schedule
 from minidl.optimizers.packing import Memory
 from minidl.storage import limits
 from minidl.storage.objects import Decoder, Encoder, Tensors
-from minidl.support.arguments import instance, real, whole
-from minidl.support.budget import size_guard
-from minidl.support.configurable import overrides
-from minidl.support.copies import substituted
+from minidl.support import instance, overrides, real, size_guard, substituted, whole
 
 Json = dict[str, Any]
 Memories = dict[Parameter, Memory]
@@ -39,13 +35,10 @@ def describe(saved: Saved) -> tuple[Json, Tensors]:
     if model.input_shape is None:
         raise ValueError("The model has no weights to save yet. Give it input_shape=, or call fit first.")
     limits.check_layers(model)
-    limits.check_row(model.input_shape)
-    limits.check_row((max(output_sizes([model], model.input_shape)),))
     layers, slots, state = _layers(model), _slots(model), TrainingState.of(model)
     paths = {parameter: path for path, parameter in reversed(slots.items())}  # where each first appears
     tensors = {path: np.asarray(state.values[parameter], model.dtype) for parameter, path in paths.items()}
     tied = {path: paths[parameter] for path, parameter in slots.items() if paths[parameter] != path}
-    limits.tied_values(tied, tensors)
     encoder = Encoder(tensors)
     return {
         "model": encoder.encode(model, "The model"),

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from minidl.engine.data import Data
-from minidl.support.arguments import whole
+from minidl.support import whole
 
 
 class Batches:

@@ -4,14 +4,13 @@ import contextlib
 import math
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from minidl import metrics
 from minidl.engine.state import TrainingState
-from minidl.support.arguments import real, whole
+from minidl.support import instance, notify, real, whole
 from minidl.support.files import NotHereError, check_writable
-from minidl.support.notices import notify
 from minidl.training.trainee import Trainee
 
 #: Gives any model's figures on a fit's rows: those that are held out if True, else those trained on.
@@ -52,6 +51,12 @@ class Callback:
 
     def on_fit_end(self, model: Trainee) -> None:
         """However training ends, even by an error or Ctrl-C."""
+
+
+def listed(given: Iterable[Callback] | Callback | None) -> list[Callback]:
+    """What a user passed as `callbacks`, as a list."""
+    callbacks = given if isinstance(given, Iterable) else [given] if given else []
+    return [instance("A callback", callback, Callback) for callback in callbacks]
 
 
 class Monitor(Callback):

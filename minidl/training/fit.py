@@ -1,17 +1,17 @@
 """The epoch loop."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
 from minidl.engine import adapting, intake
 from minidl.engine.data import Data
-from minidl.losses import LogLoss, Loss
+from minidl.losses import Loss
+from minidl.losses.probabilities import LogLoss
 from minidl.optimizers import Optimizer
-from minidl.support.arguments import instance, whole
-from minidl.support.configurable import overrides
-from minidl.support.notices import notify
+from minidl.support import notify, overrides, whole
 from minidl.training import scoring
 from minidl.training.batches import Batches
 from minidl.training.bursts import Bursts
@@ -21,8 +21,21 @@ from minidl.training.progress import Progress
 from minidl.training.trainee import Trainee
 
 
+@dataclass
 class Fit:
     """One call of `fit`. Making it checks the arguments and changes nothing; `run` trains."""
+
+    model: Trainee
+    data: Data
+    held_out: Data | None
+    loss: Loss
+    optimizer: Optimizer
+    asked: scoring.Metrics
+    epoch_count: int
+    batch_size: int | None
+    shuffle: bool
+    callbacks: list[Callback]
+    verbose: bool
 
     def run(self) -> History:
         """Train, and return these epochs' figures."""
@@ -62,35 +75,19 @@ class Fit:
         """The figures on the rows that are held out."""
         return {f"val_{name}": value for name, value in self._score(self.model, held_out=True).items()}
 
-    def __init__(
-        self,
-        model: Trainee,
-        data: Data,
-        held_out: Data | None,
-        *,
-        loss: Loss,
-        optimizer: Optimizer,
-        metrics: scoring.Metrics,
-        epochs: int,
-        batch_size: int | None,
-        shuffle: bool,
-        callbacks: Iterable[Callback] | None,
-        verbose: bool,
-    ) -> None:
-        self.model, self.data, self.held_out, self.loss, self.optimizer = model, data, held_out, loss, optimizer
-        self.asked, self.metrics, self.verbose = metrics, scoring.metrics_for(loss, metrics, data), verbose
-        self.epochs = range(model.history.epochs + 1, model.history.epochs + 1 + whole("epochs", epochs))
+    def __post_init__(self) -> None:
+        model, data, loss, optimizer = self.model, self.data, self.loss, self.optimizer
+        self.metrics, first = scoring.metrics_for(loss, self.asked, data), model.history.epochs + 1
+        self.epochs = range(first, first + whole("epochs", self.epoch_count))
         plan = model.executor(data, loss, True, bool(self.metrics)).plan
-        self.batches = Batches(data, batch_size, shuffle, lone_row_joins=plan.mixes_rows)
+        self.batches = Batches(data, self.batch_size, self.shuffle, lone_row_joins=plan.mixes_rows)
         if plan.reads_values or (plan.mixes_rows and self.batches.size < 2):  # only a trial can refuse these
             model.gradients_on(data.only(data.rows[: min(self.batches.size, 32)]), loss, training=True)
         self.position = optimizer.position_for(model.state(), self.batches.steps)
         if spent := optimizer.why_spent(self.position, self.batches.steps):
             raise ValueError(spent)
-        listed = callbacks if isinstance(callbacks, Iterable) else [callbacks] if callbacks else []
-        self.callbacks: list[Callback] = [instance("A callback", callback, Callback) for callback in listed]
         self.step_watchers = [callback for callback in self.callbacks if overrides(callback, "on_step_end")]
-        sides = [""] if held_out is None else ["", "val_"]
+        sides = [""] if self.held_out is None else ["", "val_"]
         for callback in self.callbacks:
             callback.check(model, [side + name for side in sides for name in ("loss", *self.metrics)])
 

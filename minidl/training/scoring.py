@@ -7,7 +7,8 @@ import numpy as np
 from minidl import metrics
 from minidl.engine.data import Data
 from minidl.engine.model import Model
-from minidl.losses import BinaryCrossEntropy, LogLoss, Loss
+from minidl.losses import Loss
+from minidl.losses.probabilities import BinaryCrossEntropy, LogLoss
 from minidl.support import validation
 
 Metrics = dict[str, Callable[..., float]]

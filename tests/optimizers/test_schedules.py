@@ -65,6 +65,15 @@ def test_one_optimizer_keeps_each_models_place_on_the_schedule(backend):
         assert climb(first, 1) == climb(second, 1) == climb(alone, 1)
 
 
+def test_freezing_the_longest_trained_layer_does_not_rewind_the_schedule():
+    old = climber(StepDecay(0.1, epochs=1))
+    climb(old, 3)
+    old.trainable = False
+    model = Sequential([old, Dense(1)], loss=old.loss, optimizer=old.optimizer)
+    climb(model, 1), climb(model, 1)
+    assert model.optimizer.position == 15
+
+
 @pytest.mark.parametrize("steps", [1, 2, 3, 4, 7, 100])
 @pytest.mark.parametrize("warmup", [0, 0.3, 0.99])
 def test_one_cycle_rises_falls_and_stays_down(steps, warmup):
