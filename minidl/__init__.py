@@ -1,5 +1,8 @@
 """A deep-learning framework on NumPy whose mathematics you can read in an afternoon."""
 
+import importlib
+from types import ModuleType
+
 from minidl import data, initializers, layers, losses, metrics, optimizers
 from minidl.engine.backend import backend
 from minidl.engine.model import DivergenceError
@@ -17,3 +20,10 @@ __all__ += ["backend", "check_gradients", "data", "initializers", "load", "metri
 __all__ += layers.__all__
 __all__ += losses.__all__
 __all__ += optimizers.__all__
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`plot`, `onnx` and `sklearn` load on first use, because they import large libraries."""
+    if name not in ("plot", "onnx", "sklearn"):
+        raise AttributeError(f"module 'minidl' has no attribute {name!r}")
+    return importlib.import_module(f"minidl.{name}")

@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[1]
 PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 #: The optional packages, each with what shows that a page's code needs it.
 OPTIONAL = {
-    "matplotlib": r"import.*\bplot\b|minidl\.plot",
+    "matplotlib": r"import.*\bplot\b|\b(minidl|md)\.plot",
     "onnx": r"minidl\.onnx",
     "onnxruntime": r"import onnxruntime",
     "pandas": r"import pandas",

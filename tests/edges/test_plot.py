@@ -1,18 +1,32 @@
 import io
+import pickle
+import re
 import runpy
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 matplotlib = pytest.importorskip("matplotlib")
 
+from matplotlib import pyplot as plt  # noqa: E402
+
+import minidl as md  # noqa: E402
 from minidl import SGD, Conv2D, Dense, Dropout, Flatten, MaxPool2D, MeanSquaredError, ReLU, Reshape, Sequential, plot  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # such as a layout that collapses
 IMAGES = np.random.default_rng(0).random((4, 8, 8, 1))
+CORNERS = [[-2, -2], [-2, 2], [2, -2], [2, 2]]
 AWKWARD = ["$\\nonsense{$", "_hidden"]
+
+
+@pytest.fixture(autouse=True)
+def no_windows():
+    plt.switch_backend("agg")
+    yield
+    plt.close("all")
 
 
 def drawn(figure):
@@ -112,6 +126,128 @@ def test_other_channel_counts_go_side_by_side_and_count_limits_the_tiles():
     assert "4 of the 99 filters" in figure.get_suptitle()
 
 
+def test_runs_are_compared_in_a_colour_each():
+    runs = {"a": {"loss": [3, 2], "val_loss": [4, 3]}, 0.1: {"loss": [1, 1, 1], "f1": [0, 0, 1]}}
+    loss, f1 = drawn(plot.curves(runs)).axes
+    assert [(line.get_label(), line.get_color(), line.get_linestyle()) for line in (*loss.lines, *f1.lines)] == [
+        ("a, training", "C0", "-"),
+        ("a, validation", "C0", "--"),
+        *[("0.1, training", "C1", "-")] * 2,
+    ]
+    [axes] = plot.curves(list(runs.values()), metrics=["f1"]).axes
+    assert [(line.get_label(), line.get_ydata().tolist()) for line in axes.lines] == [("run 2, training", [0, 0, 1])]
+
+
+def linear(weights, *after, **settings):
+    model = Sequential([Dense(len(weights[0])), *after], input_shape=len(weights), **settings)
+    model.set_weights([weights, np.zeros(len(weights[0]))])
+    return model
+
+
+def colour_at(figure, point):
+    """The number of the class whose colour the map has there."""
+    figure.axes[0].get_legend().set_visible(False)
+    figure.canvas.draw()
+    column, height = figure.axes[0].transData.transform(point).astype(int)
+    pixel = np.asarray(figure.canvas.buffer_rgba())[-height, column, :3] / 255
+    return np.abs(0.8 + 0.2 * np.array(matplotlib.colormaps["tab10"].colors) - pixel).sum(axis=1).argmin()
+
+
+@pytest.mark.parametrize(
+    ("model", "y"),
+    [
+        (linear([[0, 1], [0, 0]], md.Softmax()), np.eye(2)[[0, 0, 1, 1]]),
+        (linear([[1], [0]], md.Sigmoid()), [False, False, True, True]),
+        (linear([[1], [0]], loss=md.BinaryCrossEntropy(from_logits=True)), [[0], [0], [1], [1]]),
+        (linear([[1], [0]], md.Tanh()), [-1, -1, 1, 1]),
+    ],
+)
+def test_the_boundary_of_two_classes_is_where_the_model_changes_its_mind(model, y):
+    figure = plot.decision_boundary(model, CORNERS, y)
+    assert [colour_at(figure, (x, 1)) for x in (-0.1, 0.1)] == [0, 1]
+    dots = [each.get_offsets().tolist() for each in figure.axes[0].collections if each.get_zorder() == 3]
+    assert dots == [CORNERS[:2], CORNERS[2:]]
+
+
+@pytest.mark.parametrize("kind", ["model", "estimator", "pipeline"])
+def test_the_map_of_a_dataframe_agrees_with_predict(kind):
+    pandas, rng = pytest.importorskip("pandas"), np.random.default_rng(0)
+    centres = [(0, 0), (9, 0), (0, 900)]
+    table = pandas.DataFrame(np.repeat(centres, 20, axis=0) + rng.normal(0, [1, 100], (60, 2)), columns=["cm", "g"])
+    y = np.repeat(["ant", "bee", "cat"], 20)
+    pipeline, svm, scalers = (pytest.importorskip(f"sklearn.{name}") for name in ("pipeline", "svm", "preprocessing"))
+    model = (
+        pipeline.make_pipeline(scalers.StandardScaler(), svm.SVC()) if kind == "pipeline" else md.sklearn.Classifier()
+    )
+    model.fit(table, y)
+    if kind == "model":  # which matches columns by name
+        model, table, y, centres = model.model_, table[["g", "cm"]], np.arange(60) // 20, np.fliplr(centres)
+    [axes] = plot.decision_boundary(model, table, y).axes
+    assert [axes.get_xlabel(), axes.get_ylabel()] == list(table)
+    assert [text.get_text() for text in axes.get_legend().get_texts()] == [str(label) for label in y[::20]]
+    assert [colour_at(plot.decision_boundary(model, table[::7]), point) for point in centres] == [0, 1, 2]
+
+
+PLOTS = {
+    "curves": lambda **where: plot.curves({"loss": [2, 1], "f1": [0, 1]}, **where),
+    "confusion": lambda **where: plot.confusion_matrix(range(30), range(30), **where),
+    "mistakes": lambda **where: plot.worst_mistakes(IMAGES, [0] * 4, [1] * 4, **where),
+    "tiles": lambda **where: plot.first_layer_weights(Sequential([Dense(3)], input_shape=64), **where),
+    "matrix": lambda **where: plot.first_layer_weights(linear(np.eye(2)), **where),
+    "boundary": lambda **where: plot.decision_boundary(linear(np.eye(2)), CORNERS, **where),
+}
+
+
+@pytest.mark.parametrize("make", PLOTS.values(), ids=PLOTS)
+def test_each_plot_draws_in_the_axes_given_and_nowhere_else(make):
+    figure = plt.figure()
+    left, right, below = *figure.subfigures(2)[0].subplots(1, 2), figure.add_subplot(212)
+    assert make(ax=left) is figure and plt.get_fignums() == [figure.number]
+    assert all(axes.has_data() for axes in left.child_axes or [left])
+    assert make(ax=[right]) is figure and right.has_data() and not below.has_data()
+    figure.savefig(io.BytesIO())
+
+
+@pytest.mark.parametrize("make", PLOTS.values(), ids=PLOTS)
+def test_pyplot_has_each_plot_to_show(make):
+    figure = make()
+    assert [plt.figure(number) for number in plt.get_fignums()] == [figure]
+    assert len(pickle.loads(pickle.dumps(figure)).axes) == len(figure.axes)
+
+
+def test_a_loop_leaves_few_figures_open_and_the_users_own_alone():
+    own = plt.figure()
+    figures = [plot.curves({"loss": [1]}) for _ in range(25)]
+    assert [plt.figure(number) for number in plt.get_fignums()].count(own) == 1 and len(plt.get_fignums()) == 11
+    drawn(figures[0])
+
+
+def test_another_thread_opens_no_window():
+    with ThreadPoolExecutor() as pool:
+        drawn(pool.submit(PLOTS["curves"]).result())
+    assert not plt.get_fignums()
+
+
+def test_a_notebook_shows_each_plot_once():
+    pytest.importorskip("matplotlib_inline")
+    code = """
+import matplotlib
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.utils.capture import capture_output
+shell = InteractiveShell.instance()
+shell.enable_gui = lambda gui: None
+matplotlib.use("module://matplotlib_inline.backend_inline")
+shell.run_cell("import minidl as md, matplotlib.pyplot as plt; h = {'loss': [1]}")
+for cell in ["md.plot.curves(h)", "f = md.plot.curves(h)", "f", "md.plot.curves(h); plt.show()",
+             "md.plot.curves(h, ax=plt.subplots()[1])", "display(md.plot.curves(h))"]:
+    with capture_output() as shown:
+        shell.displayhook.write_format_data = lambda data, metadata=None: shell.display_pub.publish(data)
+        shell.run_cell(cell).raise_error()
+    assert sum("image/png" in each.data for each in shown.outputs) == 1, cell
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def weights_of_a_table():
     table = pytest.importorskip("pandas").DataFrame(np.eye(2), columns=AWKWARD)
     model = Sequential([Dense(1)], loss=MeanSquaredError(), optimizer=SGD(0.1))
@@ -125,6 +261,8 @@ def weights_of_a_table():
         lambda: plot.curves({name: [1, 2] for name in AWKWARD}),
         lambda: plot.confusion_matrix([0, 1], [1, 1], AWKWARD),
         lambda: plot.worst_mistakes(IMAGES[:2], [0, 1], [1, 1], AWKWARD),
+        lambda: plot.curves({name: {"loss": [1]} for name in AWKWARD}),
+        lambda: plot.decision_boundary(linear(np.eye(2)), CORNERS, names=AWKWARD),
         weights_of_a_table,
     ],
 )
@@ -132,7 +270,7 @@ def test_users_text_stays_text(make):
     file = io.StringIO()
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         make().savefig(file, format="svg")
-    assert all(f"{name}</text>" in file.getvalue() for name in AWKWARD)
+    assert all(re.search(f"{re.escape(name)}(, training)?</text>", file.getvalue()) for name in AWKWARD)
 
 
 @pytest.mark.parametrize(
@@ -140,6 +278,14 @@ def test_users_text_stays_text(make):
     [
         (lambda: plot.curves({}), "no epochs yet"),
         (lambda: plot.curves(Sequential([])), "such as model.history"),
+        (lambda: plot.curves([]), "no epochs yet"),
+        (lambda: plot.curves({"a": Sequential([])}), "such as model.history"),
+        (lambda: plot.curves({"loss": [1]}, metrics="f1"), r"some of \['loss'\]"),
+        (lambda: plot.curves({"loss": [1]}, ax=plt.figure()), "ax must be"),
+        (lambda: plot.decision_boundary(linear(np.eye(3)), np.eye(3)), "two features"),
+        (lambda: plot.decision_boundary(linear(np.eye(2)), CORNERS, list("abab")), "but y has 'a'"),
+        (lambda: plot.decision_boundary(linear([[1], [1]]), CORNERS, [0, 1, 2, 3]), "but y has 2"),
+        (lambda: plot.decision_boundary(Dense(2), CORNERS), "fitted classifier"),
         (lambda: plot.confusion_matrix([0, 2], [0, 1], ["a", "b"]), "3 classes but only 2 names"),
         (lambda: plot.confusion_matrix([0, 1], [0, 1], {0: "a", 1: "b"}), "must be a list"),
         (lambda: plot.worst_mistakes(np.ones((2, 5)), [0, 1], [0, 1]), "must hold images"),
@@ -153,14 +299,16 @@ def test_bad_input_is_refused(make, message):
         make()
 
 
-def test_a_notebook_can_show_a_figure_without_pyplot_or_changed_settings():
-    code = """
-import sys, matplotlib
+@pytest.mark.parametrize("back_end", ["agg", "module://no_such_windows"])
+def test_plots_load_on_first_use_need_no_screen_and_change_no_settings(back_end):
+    code = f"""
+import sys, minidl
+assert "matplotlib" not in sys.modules and not hasattr(minidl, "plots")
+import matplotlib
+matplotlib.use({back_end!r})
 before = matplotlib.rcParams.copy()
-from minidl import plot
-assert plot.curves({"loss": [1]})._repr_png_()
-changed = [key for key in before if key != "backend" and before[key] != matplotlib.rcParams[key]]
-assert not changed and "matplotlib.pyplot" not in sys.modules
+assert minidl.plot.curves(dict(loss=[1]))._repr_png_()
+assert not [key for key in before if key != "backend" and before[key] != matplotlib.rcParams[key]]
 """
     subprocess.run([sys.executable, "-c", code], check=True)
 
