@@ -140,6 +140,41 @@ def f1(y_true: ArrayLike, y_pred: ArrayLike) -> float:
     return _hit_rate(y_true, y_pred, of_predicted=0.5)
 
 
+def auc(y_true: ArrayLike, y_pred: ArrayLike) -> float:
+    """The area under the ROC curve: the chance that a row of class 1 scores above one of class 0.
+
+    `y_pred` holds probabilities or logits, and a tie counts half. With more classes or several labels a row, it
+    is the mean for each against the rest, over those that some rows have and some lack. With none such it is NaN.
+
+    Examples:
+        >>> from minidl.metrics import auc
+        >>> auc([0, 0, 1, 1], [0.1, 0.4, 0.3, 0.8])
+        0.75
+    """
+    true, scores = _arrays(y_true, y_pred)
+    classes = np.arange(max(2, scores.shape[1]))
+    if scores.shape[1] > 1 and not _is_multilabel(true, scores) and (scores.min() < 0 or scores.max() > 1):
+        scores = scores - np.logaddexp.reduce(
+            scores, axis=1, keepdims=True, dtype=float
+        )  # logits, as log-probabilities
+    if true.shape[1] == 1:
+        if not (known := np.isin(true, classes)).all():
+            raise ValueError(
+                f"auc needs labels from 0 to {classes[-1]} for these scores, but one is {true[~known][0]}."
+            )
+        true = true == classes
+    if true.shape[1] > 2 and scores.shape[1] == 1:
+        raise ValueError(f"auc needs a score for each of the {true.shape[1]} classes, but y_pred has one a row.")
+    areas = []
+    for column in [-1] if len(classes) == 2 and not _is_multilabel(true, scores) else classes:
+        has, score = true[:, column] > 0.5, scores[:, column]
+        if has.any() and not has.all():
+            others = np.sort(score[~has])
+            below, not_above = (np.searchsorted(others, score[has], side).mean() for side in ("left", "right"))
+            areas.append((below + not_above) / 2 / len(others))
+    return float(np.mean(areas)) if areas else np.nan
+
+
 def r2(y_true: ArrayLike, y_pred: ArrayLike) -> float:
     r"""$1 - \sum (t - y)^2 / \sum (t - \bar t)^2$, averaged over the outputs. Both have the same shape.
 
@@ -158,8 +193,10 @@ def r2(y_true: ArrayLike, y_pred: ArrayLike) -> float:
     return float(1 - np.divide(missed, spread, out=np.sign(missed), where=varies).mean())
 
 
+#: The metrics that judge the class chosen, rather than the scores.
+OF_CHOICES = (accuracy, precision, recall, f1)
 #: The metrics that have names. For all of them, higher is better.
-BY_NAME = {metric.__name__: metric for metric in (accuracy, precision, recall, f1, r2)}
+BY_NAME = {metric.__name__: metric for metric in (*OF_CHOICES, auc, r2)}
 
 
 def named(metrics: Iterable[Metric] | Metric) -> dict[str, Callable[..., float]]:

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from strategies import SEEDS
 
+import minidl as md
 from minidl import metrics
 from minidl.metrics import accuracy, confusion_matrix, f1, precision, r2, recall
 
@@ -97,3 +98,42 @@ def test_each_metric_gets_a_name_of_its_own():
     assert len(found) == 4 and found["f1"] is f1 and "loss" not in found
     with pytest.raises(ValueError, match="one of accuracy"):
         metrics.named("acc")
+
+
+@pytest.mark.parametrize("classes", [2, 5])
+def test_auc_equals_scikit_learns_with_ties_in_every_form(classes):
+    reference, rng = pytest.importorskip("sklearn.metrics").roc_auc_score, np.random.default_rng(0)
+    y = rng.integers(0, classes, 300)
+    counts = rng.integers(1, 4, (300, classes)) + np.eye(classes)[y]
+    shares = counts / counts.sum(axis=1, keepdims=True)
+    expected = reference(y, shares[:, 1] if classes == 2 else shares, multi_class="ovr")
+    for true in (y, y[:, None], np.eye(classes)[y]):
+        for scores in [shares, *([shares[:, 1], 9 * shares[:, 1:] - 5] if classes == 2 else [])]:
+            assert metrics.auc(true, scores) == pytest.approx(expected)
+    several = rng.random((300, classes)) < shares
+    assert metrics.auc(several, counts) == pytest.approx(reference(several, counts))
+
+
+def test_auc_of_logits_is_that_of_their_probabilities():
+    rng = np.random.default_rng(0)
+    y, logits = rng.integers(0, 3, (20, 7)), rng.normal(0, 3, (20, 7, 3))
+    shares = np.exp(logits) / np.exp(logits).sum(axis=-1, keepdims=True)
+    assert metrics.auc(y, logits) == pytest.approx(metrics.auc(y.ravel(), shares.reshape(-1, 3)))
+
+
+def test_auc_needs_both_classes_and_a_score_for_each():
+    assert np.isnan(metrics.auc([1, 1], [0.2, 0.9]))
+    assert metrics.auc([0, 2], [[0.8, 0.1, 0.1], [0.1, 0.1, 0.8]]) == 1
+    for true in ([0, 1, 2], [0, 0.5, 1], np.eye(3)):
+        with pytest.raises(ValueError, match="auc needs"):
+            metrics.auc(true, [0.1, 0.2, 0.3])
+
+
+@pytest.mark.parametrize("from_logits", [False, True])
+def test_fit_and_evaluate_give_auc_the_scores(from_logits):
+    model = md.Sequential([md.Dense(1), *([] if from_logits else [md.Sigmoid()])], input_shape=1)
+    model.set_weights([[[1]], [0]])  # every row is called class 1, but they are ranked well
+    x, y, loss = [[1], [3], [2], [4]], [0, 0, 1, 1], md.BinaryCrossEntropy(from_logits=from_logits)
+    assert model.evaluate(x, y, loss=loss, metrics=["auc"])["auc"] == 0.75
+    history = model.fit(x, y, loss=loss, optimizer=md.SGD(1e-3), metrics=["auc"], validation_data=(x, y), verbose=False)
+    assert history["auc"] == history["val_auc"] == [0.75]

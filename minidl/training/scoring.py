@@ -39,7 +39,7 @@ def figures(data: Data, results: list[np.ndarray], loss: Loss, wanted: Metrics) 
         targets = targets.reshape(-1)  # class numbers
     for name, metric in wanted.items():
         outputs = results[1]
-        if isinstance(loss, BinaryCrossEntropy) and metric in metrics.BY_NAME.values() and metric is not metrics.r2:
+        if isinstance(loss, BinaryCrossEntropy) and metric in metrics.OF_CHOICES:
             outputs = outputs > (0 if loss.from_logits else 0.5)
         found[name] = float(metric(targets, outputs))
     return found
