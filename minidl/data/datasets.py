@@ -1,4 +1,4 @@
-"""Finding MNIST and Fashion-MNIST on disk, however they were unpacked, and turning them into arrays."""
+"""Finding the data sets on disk, however they were unpacked, and reading them."""
 
 import os
 import re
@@ -61,6 +61,25 @@ def load_mnist_sample(*, dtype: DTypeLike = "float32") -> tuple[Split, Split]:
         ((10000, 28, 28, 1), (2000,))
     """
     return _load("mnist", Path(__file__).with_name("mnist-sample"), dtype)
+
+
+def load_shakespeare() -> str:
+    """Load Tiny Shakespeare: 1,115,394 characters of the plays, gathered by Andrej Karpathy.
+
+    It is read from `$MINIDL_DATA/shakespeare/input.txt`, and like MNIST is downloaded there if it is missing.
+
+    Raises:
+        DownloadError: The file is missing and could not be downloaded.
+
+    Examples:
+        >>> from minidl.data import load_shakespeare
+        >>> load_shakespeare()[:14]  # doctest: +SKIP
+        'First Citizen:'
+    """
+    file = _data_folder() / "shakespeare" / "input.txt"
+    if not file.is_file():
+        download("shakespeare", [file.name], file.parent)
+    return file.read_text(encoding="utf-8-sig")
 
 
 def one_hot(labels: ArrayLike, classes: int | None = None, dtype: DTypeLike = "float32") -> np.ndarray:

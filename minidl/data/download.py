@@ -15,6 +15,7 @@ MIRRORS = {
         "https://storage.googleapis.com/tensorflow/tf-keras-datasets/",
         "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
     ],
+    "shakespeare": ["https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/"],
 }
 SHA256 = {
     "mnist": {
@@ -29,6 +30,7 @@ SHA256 = {
         "t10k-images-idx3-ubyte.gz": "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073",
         "t10k-labels-idx1-ubyte.gz": "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5",
     },
+    "shakespeare": {"input.txt": "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"},
 }
 
 
@@ -52,7 +54,7 @@ def download(dataset: str, names: list[str], folder: Path) -> None:
             failures.append(f"  {mirror}: {error}\n")
     raise DownloadError(
         f"Could not download {dataset}.\n{''.join(failures)}"
-        f"Put {', '.join(missing)} in {folder}, or pass the path of a folder that holds the data."
+        f"Put {', '.join(missing)} in {folder}, or set MINIDL_DATA to a folder whose {dataset}/ holds the data."
     )
 
 

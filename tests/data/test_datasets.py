@@ -14,7 +14,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from minidl.data import DownloadError, download, load_fashion_mnist, load_mnist, load_mnist_sample, one_hot, write_idx
+from minidl.data import (
+    DownloadError,
+    download,
+    load_fashion_mnist,
+    load_mnist,
+    load_mnist_sample,
+    load_shakespeare,
+    one_hot,
+    write_idx,
+)
 from minidl.data.datasets import FILES
 from minidl.data.download import MIRRORS
 
@@ -29,7 +38,7 @@ def cache(tmp_path, monkeypatch):
     """An empty data folder, and no mirrors but those that a test adds."""
     monkeypatch.setenv("MINIDL_DATA", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "*")
-    monkeypatch.setattr(download, "MIRRORS", {"mnist": [], "fashion-mnist": []})
+    monkeypatch.setattr(download, "MIRRORS", {dataset: [] for dataset in MIRRORS})
     return tmp_path / "cache"
 
 
@@ -178,6 +187,7 @@ def serve(folder, monkeypatch):
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Mirror)
     server.folder, server.requests, server.finished = folder, [], threading.Event()
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    (folder / "input.txt").write_bytes(b"Exit, pursued\nby a bear.")
     hashes = {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in folder.iterdir()}
     monkeypatch.setattr(download, "SHA256", dict.fromkeys(download.MIRRORS, hashes))
     monkeypatch.setattr(download, "MAX_DOWNLOAD_BYTES", 100_000)
@@ -209,6 +219,21 @@ def test_progress_shows_only_on_a_screen(serve, monkeypatch, capsys, on_screen):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: on_screen)
     assert_is_the_data(load_mnist())
     assert ("100%" in capsys.readouterr().err) == on_screen
+
+
+def test_shakespeare_is_verified_and_downloaded_once(serve, cache):
+    serve("page")
+    with pytest.raises(DownloadError, match=r"SHA-256\nPut input\.txt in .*shakespeare"):
+        load_shakespeare()
+    requests = serve("good")
+    assert load_shakespeare() == load_shakespeare() == "Exit, pursued\nby a bear."
+    assert requests == ["input.txt"] * 2
+
+
+def test_shakespeare_saved_on_windows_is_the_same_text(cache):
+    (cache / "shakespeare").mkdir(parents=True)
+    (cache / "shakespeare/input.txt").write_bytes(b"\xef\xbb\xbfFirst Citizen:\r\nSpeak.")
+    assert load_shakespeare() == "First Citizen:\nSpeak."
 
 
 def test_mirrors_are_tried_in_turn_and_a_failed_one_is_dropped(serve):
