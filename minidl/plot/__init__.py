@@ -1,7 +1,7 @@
 """Plots of training and of its results. Needs the `plot` extra.
 
 Each function returns a matplotlib `Figure`: call its `savefig`, call `plt.show()`, or let a notebook show it.
-None needs a screen. Pyplot keeps only the last ten of these figures open, so a loop need not close them.
+None needs a screen. Outside a notebook only the last 16 stay open in pyplot, so a loop need not close them.
 
 Each also takes `ax=`, to draw in a figure of yours. A plot of many tiles divides one `Axes` among them, or fills
 a list or array of `Axes` in order.

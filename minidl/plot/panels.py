@@ -18,7 +18,7 @@ from minidl.support.arguments import Shape
 
 Place = Axes | Iterable[Axes] | None
 AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}  # a user's "$" is a dollar
-MOST_OPEN = 10
+MOST_OPEN = 16  # pyplot warns past 20
 _opened: list[Figure] = []
 
 
@@ -77,16 +77,22 @@ def tiles(
 def _new_figure(**settings: Any) -> Figure:
     if threading.current_thread() is threading.main_thread():  # elsewhere, a window can crash the program
         with contextlib.suppress(Exception):  # a back end that cannot open windows here still saves files
-            _opened.append(pyplot.figure(FigureClass=_Figure, **settings))
+            figure = pyplot.figure(FigureClass=_Figure, **settings)
+            if not _is_notebook():  # which closes its figures after each cell
+                _opened.append(figure)
             if len(_opened) > MOST_OPEN:
                 pyplot.close(_opened.pop(0))
-            return _opened[-1]
+            return figure
     return _Figure(**settings)
+
+
+def _is_notebook() -> bool:
+    return "inline" in matplotlib.get_backend()
 
 
 def _show_once(figure: Figure, **_: object) -> dict[str, Any]:
     """A notebook calls this as it shows a cell's value. It would show an open figure again at the cell's end."""
-    if "inline" in matplotlib.get_backend():
+    if _is_notebook():
         pyplot.close(figure)
     return {}
 

@@ -218,7 +218,7 @@ def test_pyplot_has_each_plot_to_show(make):
 def test_a_loop_leaves_few_figures_open_and_the_users_own_alone():
     own = plt.figure()
     figures = [plot.curves({"loss": [1]}) for _ in range(25)]
-    assert [plt.figure(number) for number in plt.get_fignums()].count(own) == 1 and len(plt.get_fignums()) == 11
+    assert [plt.figure(number) for number in plt.get_fignums()].count(own) == 1 and len(plt.get_fignums()) == 17
     drawn(figures[0])
 
 
@@ -244,6 +244,9 @@ for cell in ["md.plot.curves(h)", "f = md.plot.curves(h)", "f", "md.plot.curves(
         shell.displayhook.write_format_data = lambda data, metadata=None: shell.display_pub.publish(data)
         shell.run_cell(cell).raise_error()
     assert sum("image/png" in each.data for each in shown.outputs) == 1, cell
+with capture_output() as shown:
+    shell.run_cell("for _ in range(18): md.plot.curves(h)")
+assert len(shown.outputs) == 18
 """
     subprocess.run([sys.executable, "-c", code], check=True)
 
