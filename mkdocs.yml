@@ -12,6 +12,7 @@ nav:
   - Learn:
       - Backpropagation: backpropagation.md
       - What fit does: fit.md
+      - Automatic differentiation: autodiff.md
       - The two source networks: source-networks.md
   - Use:
       - Training: training.md
@@ -30,6 +31,7 @@ nav:
       - Losses: api/losses.md
       - Optimizers and schedules: api/optimizers.md
       - Callbacks: api/callbacks.md
+      - Automatic differentiation: api/autodiff.md
       - Metrics: api/metrics.md
       - Data: api/data.md
       - Plots: api/plot.md

@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from minidl import data, initializers, layers, losses, metrics, optimizers
+from minidl import autodiff, data, initializers, layers, losses, metrics, optimizers
 from minidl.engine.backend import backend
 from minidl.engine.model import DivergenceError
 from minidl.gradcheck import check_gradients
@@ -16,7 +16,7 @@ from minidl.training.history import History
 
 __version__ = "0.2.0"
 __all__ = ["Callback", "Checkpoint", "DivergenceError", "EarlyStopping", "History", "Sequential"]
-__all__ += ["backend", "check_gradients", "data", "initializers", "load", "metrics"]
+__all__ += ["autodiff", "backend", "check_gradients", "data", "initializers", "load", "metrics"]
 __all__ += layers.__all__
 __all__ += losses.__all__
 __all__ += optimizers.__all__

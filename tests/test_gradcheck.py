@@ -85,7 +85,7 @@ def test_right_layer_passes():
     [
         ("one input", r"gradient of input\[1, 2\] is"),
         ("nan", r"input\[3, 0\] is nan"),
-        ("overwrites", r"\(\+=\) to the gradient of gain\[0\]"),
+        ("overwrites", r"gradient of gain: use \+="),
         ("forgets gain", r"nudged: the gradient of input\[0, 0\]"),
         ("averages upstream", r"input\[0, 0\]"),
         ("forgets return", r"shape \(4, 3\), but has None"),
@@ -160,7 +160,7 @@ def test_layer_with_its_own_statistics_and_generator_passes():
             self.level, self.generator = np.ones(1), np.random.default_rng(0)
 
         def forward(self, x, ctx):
-            ctx.factor = self.generator.random(x.shape) / self.level
+            ctx.factor = (self.generator.random(x.shape) / self.level).astype(x.dtype)
             self.level += np.abs(x).mean()
             return x * ctx.factor
 

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import DTypeLike
 
+from minidl.layers import derived, inner
 from minidl.layers.context import Context
 from minidl.layers.parameter import Parameter
 from minidl.support.arguments import Shape, real
@@ -15,7 +16,7 @@ from minidl.support.configurable import Configurable, is_ours
 
 
 class Layer(Configurable):
-    """A function and its derivative. Write `forward` and `backward`, and `build` if there are weights.
+    """A function and its derivative. Write `forward`, `build` if there are weights, and `backward` if you wish.
 
     A layer changes neither its input nor the incoming gradient, and keeps nothing of a call on `self`.
 
@@ -24,6 +25,8 @@ class Layer(Configurable):
         trainable: Whether `lr_scale` is above 0. Assigning False freezes the layer, and True thaws it.
         rowwise: Set it to True if each output row depends on its own input row alone. A batch is split
             into chunks or across threads only when every layer and the loss say so.
+        traceable: Set it to True if the layer has no side effects and draws only from `ctx.uniform` and
+            `ctx.normal`. It is then compiled as minidl's own layers are.
 
     Examples:
         >>> import numpy as np
@@ -32,7 +35,7 @@ class Layer(Configurable):
         ...     def forward(self, x, ctx):
         ...         ctx.x = x
         ...         return x**3
-        ...     def backward(self, grad, ctx):
+        ...     def backward(self, grad, ctx):  # derived, if it is left out
         ...         return 3 * ctx.x**2 * grad
         >>> check_gradients(Cube(), np.array([[0.5, -2.0]]))
     """
@@ -56,6 +59,12 @@ class Layer(Configurable):
     built = False
     #: The dtype of the model that this layer is part of, once it is.
     dtype: Any = None
+    #: The classes whose `forward` is differentiated automatically.
+    _derived_classes: ClassVar[tuple[type, ...]] = ()
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        derived.equip(cls)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if is_ours(type(self)) and isinstance(vars(self).get(name), Parameter) and not isinstance(value, Parameter):
@@ -81,19 +90,29 @@ class Layer(Configurable):
     def build(self, input_shape: Shape, rng: np.random.Generator) -> None:
         """Make the `Parameter` attributes. Called once, with the shape of one row of the input."""
 
+    @derived.missing
     def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
         """The output for a batch `x`."""
         raise NotImplementedError(f"{type(self).__name__} needs a forward(self, x, ctx) method.")
 
+    @derived.missing
     def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
-        """Given the gradient of the output, add to each parameter's `.grad` and return the input's."""
-        raise NotImplementedError(f"{type(self).__name__} needs a backward(self, grad, ctx) method.")
+        """Given the gradient of the output, add to each parameter's `.grad` and return the input's.
+
+        If it is left out, it is derived from `forward`.
+        """
+        raise NotImplementedError(
+            f"{type(self).__name__} has nothing to derive a backward pass from. Call forward on this context first; "
+            "and in a backward of your own, call super().backward only if the parent wrote one too."
+        )
+
+    def __call__(self, x: np.ndarray, ctx: Context | None = None) -> np.ndarray:
+        """Run this layer inside another's `forward`. It is built on first use, and may be called many times."""
+        return inner.run(self, x, ctx)
 
     def output_shape(self, input_shape: Shape) -> Shape:
         """The shape of one output row. By default it is found by running `forward` on zeros."""
-        with np.errstate(all="ignore"):
-            zeros = np.zeros((2, *input_shape), self.dtype)
-            return np.shape(self.forward(zeros, Context(rng=0).child(0, self)))[1:]
+        return np.shape(inner.on_zeros(self, input_shape, self.dtype))[1:]
 
     def check_input(self, x: np.ndarray) -> None:
         """Refuse values that this layer cannot take. A model asks its first layer, before training."""
@@ -105,6 +124,8 @@ class Layer(Configurable):
             self.built = True
         if dtype is not None:
             self._adopt(np.dtype(dtype))
+        if self._derived_classes:
+            inner.build(self, input_shape, rng, self.dtype)
         return self.output_shape(input_shape)
 
     def _adopt(self, dtype: np.dtype) -> None:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from minidl.layers.calls import current
 from minidl.support.arguments import Shape
 
 
@@ -14,6 +17,16 @@ class Freezable(Protocol):
     """All that a context needs to know of a layer."""
 
     lr_scale: float
+
+
+@dataclass(slots=True)
+class _Shared:
+    """What all the contexts of one pass through a model have in common."""
+
+    rng: Any
+    uniform: Callable[[Shape], np.ndarray] | None
+    losses: list[np.ndarray]
+    shares: Any = None
 
 
 class Context:
@@ -29,6 +42,8 @@ class Context:
         rng: The random generator.
         frozen: Whether the layer, or a container around it, has `lr_scale=0`.
         needs_input_grad: If False, nothing reads what `backward` returns, so it may skip that work.
+        losses: All that any layer of this pass gave to `add_loss`.
+        shares: Each row's share of the batch's loss, by which those are weighted. None is `1 / n` each.
 
     Examples:
         >>> import numpy as np
@@ -50,6 +65,10 @@ class Context:
     is_nested = False
     #: How many times a model has run forward on this context since its last backward pass.
     forward_passes = 0
+    #: The tape of a derived `backward`; the id of the layer; and, while inner layers are built, a generator and dtype.
+    _call: Any = None
+    _made_for: int | None = None
+    _builds_with: Any = None
 
     def __init__(
         self,
@@ -58,13 +77,24 @@ class Context:
         uniform: Callable[[Shape], np.ndarray] | None = None,
     ) -> None:
         self.training = training
-        self._rng, self._uniform = ([rng], uniform)  # a list, so that children share the generator once it is made
+        self.losses: list[np.ndarray] = []
+        self._shared = _Shared(rng, uniform, self.losses)
         self._children: dict[Hashable, Context] = {}
 
     @property
     def rng(self) -> np.random.Generator:
-        self._rng[0] = generator = np.random.default_rng(self._rng[0])
+        self._shared.rng = generator = np.random.default_rng(self._shared.rng)
         return generator
+
+    @property
+    def shares(self) -> Any:
+        return vars(self).get("shares", self._shared.shares)
+
+    @shares.setter
+    def shares(self, shares: Any) -> None:
+        vars(self)["shares"] = shares
+        if self._made_for is None:  # a layer may use the name for something of its own
+            self._shared.shares = shares
 
     def uniform(self, shape: Shape) -> np.ndarray:
         """Draws of float32 from [0, 1), with the rows first.
@@ -72,15 +102,36 @@ class Context:
         A `rowwise` layer uses this rather than `rng`, so that a row gets the same numbers however the batch
         is split.
         """
-        return self._uniform(shape) if self._uniform else self.rng.random(shape, np.float32)
+        return self._shared.uniform(shape) if self._shared.uniform else self.rng.random(shape, np.float32)
+
+    def normal(self, shape: Shape) -> np.ndarray:
+        """As `uniform`, from N(0, 1)."""
+        radius = np.sqrt(-2 * np.log(1 - self.uniform(shape)))  # the Box-Muller transform
+        return radius * np.cos(2 * math.pi * self.uniform(shape))
+
+    def add_loss(self, rows: np.ndarray) -> None:
+        """Add one value for each row, `(n,)`, to the loss of `fit`, `evaluate` and `gradients`."""
+        if (call := current.get()) is None:
+            raise TypeError(
+                "ctx.add_loss is for the forward of a layer with no backward, since yours would not know of that loss. "
+                "Leave backward out, or add the loss in a small layer of its own."
+            )
+        self._shared.losses.append(call.add_loss(rows))
 
     def child(self, position: Hashable, layer: Freezable) -> Context:
         """The context for the `layer` at one position in a container, the same in both passes."""
         child = self._children.get(position)
         if child is None:
-            child = self._children[position] = Context(self.training, None, self._uniform)
-            child._rng, child.is_nested, child.frozen = self._rng, True, self.frozen or layer.lr_scale == 0
-            child.needs_backward, child.real_steps = self.needs_backward, self.real_steps
+            child = self._children[position] = self.fresh(layer)
+        return child
+
+    def fresh(self, layer: Freezable) -> Context:
+        """A new context for one call of a layer inside this one."""
+        child = object.__new__(Context)
+        child.training, child.frozen = self.training, self.frozen or layer.lr_scale == 0
+        child.needs_backward, child.real_steps, child.is_nested = self.needs_backward, self.real_steps, True
+        child.losses, child._shared, child._children = self._shared.losses, self._shared, {}
+        child._made_for, child._builds_with = id(layer), self._builds_with
         return child
 
     if TYPE_CHECKING:

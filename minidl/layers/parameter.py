@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from minidl import initializers
+from minidl.autodiff.boxes import Box, refuse
+from minidl.layers.calls import current
 from minidl.support.arguments import Shape
 from minidl.support.budget import size_guard
+
+_NO_ARRAY = "A Parameter is not an array. Use its .value, as in x @ self.weights.value."
 
 
 class Parameter:
@@ -32,9 +36,21 @@ class Parameter:
     last_scale = 1.0
 
     def __init__(self, value: ArrayLike, *, trainable: bool = True) -> None:
-        self.value: np.ndarray = np.array(value, np.result_type(np.asarray(value), np.float32), order="C")
+        self.value = np.array(value, np.result_type(np.asarray(value), np.float32), order="C")
         self.grad: np.ndarray = np.zeros(self.value.shape, self.value.dtype)
         self.trainable = trainable
+
+    @property
+    def value(self) -> np.ndarray:
+        """The array. A `forward` that is being differentiated gets it in a box."""
+        value, call = self.__dict__["value"], current.get()
+        return value if call is None or not self.trainable else call.read(self, value)
+
+    @value.setter
+    def value(self, value: np.ndarray) -> None:
+        if type(value) is Box:
+            refuse("Assigning to a Parameter's value in forward", "Compute with a local variable")
+        self.__dict__["value"] = value
 
     @classmethod
     def drawn(
@@ -71,6 +87,19 @@ class Parameter:
         other = object.__new__(type(self))
         vars(other).update(vars(self), value=value, grad=grad)
         return other
+
+    def _forgot_value(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError(_NO_ARRAY)
+
+    __array__ = __array_ufunc__ = __getitem__ = __neg__ = __abs__ = __lt__ = __gt__ = _forgot_value
+    __add__ = __sub__ = __mul__ = __truediv__ = __pow__ = __matmul__ = _forgot_value
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rpow__ = __rmatmul__ = _forgot_value
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            is_of_arrays = not name.startswith("_") and hasattr(np.ndarray, name)
+            raise AttributeError(f"A Parameter has no attribute {name!r}." + f" {_NO_ARRAY}" * is_of_arrays)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # joblib hands large arrays to its workers as read-only memory maps.

@@ -1,11 +1,12 @@
 """`Loss`: how wrong a batch of outputs is, and the gradient of that."""
 
 import math
-from typing import Self
+from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from minidl.autodiff.boxes import Box, Tape
 from minidl.support import Configurable, Shape, overrides, validation
 
 RowLosses = tuple[np.ndarray, np.ndarray]
@@ -18,14 +19,14 @@ class Loss(Configurable):
 
     Attributes:
         rowwise: Set it to True if a row's loss depends on that row alone, so that batches may be split.
+        traceable: Set it to True if `rows` has no side effects and draws nothing, so that it may be compiled.
 
     Examples:
         >>> import numpy as np
         >>> from minidl import Loss
         >>> class Quartic(Loss):
         ...     def rows(self, outputs, targets):
-        ...         error = outputs - targets
-        ...         return (error**4).sum(axis=1), 4 * error**3
+        ...         return ((outputs - targets) ** 4).sum(axis=1)
         >>> Quartic()(np.array([[2.0]]), [0])
         (16.0, array([[32.]]))
     """
@@ -38,8 +39,8 @@ class Loss(Configurable):
         """False for a subclass that overrides `__call__` instead of `rows`. It gets whole batches, unweighted."""
         return not overrides(self, "__call__")
 
-    def rows(self, outputs: np.ndarray, targets: np.ndarray) -> RowLosses:
-        """Each row's loss, `(n,)`, and the gradient of their sum, shaped like `outputs`."""
+    def rows(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray | RowLosses:
+        """Each row's loss, `(n,)`. It may also return the gradient of their sum, which is otherwise derived."""
         raise NotImplementedError(f"{type(self).__name__} needs a rows(self, outputs, targets) method.")
 
     def check_targets(self, targets: np.ndarray, output_shape: Shape) -> np.ndarray:
@@ -74,10 +75,28 @@ class Loss(Configurable):
             raise ValueError("Every row has a weight of zero, so there is no loss to measure.")
         return targets, None if weights is None else weights / weights.max()  # so that no sum overflows
 
+    def measured(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """What `rows` gives, checked, and with None for a gradient that it leaves out."""
+        given = self.rows(outputs, targets)
+        losses, grad = given if isinstance(given, tuple | list) and len(given) == 2 else (given, None)
+        if (shape := getattr(losses, "shape", () if np.isscalar(losses) else type(losses))) != (len(outputs),):
+            raise ValueError(
+                f"{self!r}.rows must give one loss a row, {(len(outputs),)}, but gave {shape}. Sum or average over "
+                "the other axes only, as in .sum(axis=1): minidl takes the mean over the rows itself."
+            )
+        return losses, grad
+
     def weighted(self, outputs: np.ndarray, targets: np.ndarray, shares: np.ndarray) -> RowLosses:
         """Each row's loss, and the gradient of their mean when each has this share of the whole."""
-        losses, grad = self.rows(outputs, targets)
-        return losses, grad * shares.reshape(len(shares), *(1,) * (grad.ndim - 1))
+        losses, grad = self.measured(outputs, targets)
+        if grad is not None:
+            return losses, grad * shares.reshape(len(shares), *(1,) * (grad.ndim - 1))
+        with Tape() as tape:
+            box = tape.watch(outputs)
+            recorded: Any = self.rows(cast(np.ndarray, box), targets)
+        if not isinstance(recorded, Box):
+            return losses, np.zeros_like(outputs)
+        return recorded.value, cast(np.ndarray, tape.backward([(recorded, shares)], [box])[0])
 
     def __call__(
         self, outputs: ArrayLike, targets: ArrayLike, sample_weight: ArrayLike | None = None
