@@ -14,7 +14,7 @@ WAYS = {
     "chalk": {"chalk", "off centre", "shadow"},
     "tight crop": {"tight crop", "grey paper"},
     "desk": {"desk", "specks", "grey paper", "thin pen"},
-    "ruled": {"ruled", "grey paper", "off centre"},
+    "ruled": {"ruled", "grey paper", "off centre", "shadow"},
     "squared": {"ruled", "squared", "thin pen"},
 }
 # The turn that a camera leaves in the pixels, by the EXIF orientation that undoes it.

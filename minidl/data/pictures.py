@@ -153,9 +153,10 @@ def _unruled(ink: np.ndarray, light: np.ndarray, grain: float) -> np.ndarray:
     if not ruling.any():
         return ink
     strokes = np.where(ink > 1.2 * ruling * light + 4 * grain, ink, 0)
-    if (strokes / light)[3:-3, 3:-3].max() < 1.3 * ruling.max():  # scraps of lines
-        return np.zeros_like(ink)
-    return np.where(ruling > 0, np.minimum(ink, -_spread(-_spread(strokes, reach), reach)), ink)
+    bridged = np.where(ruling > 0, np.minimum(ink, -_spread(-_spread(strokes, reach), reach)), ink)
+    # Scraps of lines that fade out or leave the picture are no darker than the others, and far from what is.
+    is_pen = np.pad((strokes > 1.3 * ruling.max() * light)[3:-3, 3:-3], 3)
+    return bridged * _spread(is_pen, 2 * reach)
 
 
 def _ruling(marks: np.ndarray) -> np.ndarray:
@@ -172,6 +173,9 @@ def _ruling(marks: np.ndarray) -> np.ndarray:
     along = samples[rows.clip(0, height - 1), range(len(columns))] * inside
     lines = np.flatnonzero((along > 0).sum(axis=1) >= 0.75 * inside.sum(axis=1))
     darkness = np.sort(along[lines])[range(len(lines)), -(inside[lines].sum(axis=1) // 2)]  # the median
+    if lines.size:  # grain and shade make faint lines everywhere
+        clear = darkness > 0.5 * np.quantile(darkness, 0.98)
+        lines, darkness = lines[clear], darkness[clear]
     # A stroke may cross the picture too, but it is as dark as the pen, and no digit has four side by side.
     is_many = (np.diff(middle[lines, 0]) > 3).sum() >= 3
     if is_many:  # so that a 1 written along a line stays
