@@ -1,9 +1,11 @@
 """The compiled back end. Everything works without this folder.
 
-Ordinary NumPy code runs once on `symbols`, which write its arithmetic onto a `tape` of calls to
-a few fixed kernels (`products`, `elementwise`, `moves`, all built on `vectors`). `machine` replays the tape.
+Layers, losses and optimizers run once on `symbols`, whose rules (`ufuncs`, `functions`, `indexing`, `reductions`,
+`matrices`, `primitives`) write their arithmetic onto a `tape`. The passes in `calls` and `formulas` shorten it to
+calls of a few fixed kernels (`products`, `elementwise`, `moves`, all built on `vectors`), which `machine` replays.
 """
 
 from minidl.fast.recording import run_primitive
+from minidl.fast.symbols import TraceError
 
-__all__ = ["run_primitive"]
+__all__ = ["TraceError", "run_primitive"]

@@ -1,48 +1,88 @@
-"""Recorded calls, and the passes that make a list of them quicker to run."""
+"""Recorded calls, and the passes that leave some of them out."""
 
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from minidl.fast import products
-from minidl.fast.elementwise import BLOCK
-from minidl.fast.machine import ARENA, SCRATCH
-from minidl.fast.memory import Buffer, Place, lay_out
-from minidl.fast.vectors import LANES
+from minidl.fast.elementwise import SCALAR_FUNCTIONS
+from minidl.fast.machine import ARENA
+from minidl.fast.memory import Buffer, Place
 
-MOST_OPERATIONS = 60  # in one formula, so that its intermediate blocks fit in the scratch memory
-# How an operand of a formula is read: (bytes that it moves for each value, index mask).
-STREAM, FIXED, SCALAR = (4, -1), (0, -1), (0, 0)
-Operand = tuple[Place, tuple[int, int]]
-
-
-@dataclass
-class Operation:
-    """One element-wise operation: its result, then its two inputs."""
-
-    name: str
-    operands: list[Operand]
-    period: int = 0
+#: The operations that take longer than fetching their result from memory would.
+COSTLY = {"exp", "expm1", "log", "tanh", *SCALAR_FUNCTIONS}
+#: The number that makes an operation a copy of its other input, and the sides on which it does.
+NEUTRAL = {"add": (0, "xy"), "subtract": (0, "y"), "multiply": (1, "xy"), "divide": (1, "y"), "either": (0, "xy")}
 
 
-@dataclass
+@dataclass(slots=True)
 class Call:
-    """One call of a kernel, which writes to its argument `out`, or one formula of `operations`."""
+    """One call of a kernel, or one element-wise operation on `x` and `y`. It writes to its place `out` alone."""
 
+    #: A function, or an operation's name.
     kernel: Any
     cycles: int
-    arguments: dict[str, Any]
     #: Calls in different lanes work on different rows of a batch, and can run at the same time.
     lane: int | None
-    operations: list[Operation] = field(default_factory=list)
+    places: dict[str, Place]
+    numbers: dict[str, int]
 
-    def buffers(self) -> list[Buffer]:
-        """The temporary buffers that it uses."""
-        places = [*self.arguments.values(), *(place for each in self.operations for place, _ in each.operands)]
-        return [place.buffer for place in places if isinstance(place, Place) and place.buffer.slot == ARENA]
+    def inputs(self) -> list[Place]:
+        """The places other than `out`, which comes first."""
+        return [*self.places.values()][1:]
 
-    def written(self) -> Buffer:
-        """Where its result goes."""
-        return (self.operations[-1].operands[0][0] if self.operations else self.arguments["out"]).buffer
+    def used(self) -> Iterable[Buffer]:
+        """The buffers that it reads or writes."""
+        return [place.buffer for place in self.places.values()]
+
+
+def simplified(calls: list[Call]) -> list[Call]:
+    """Have later calls read the original of a copy, such as `x * 1`, and the first of two equal results."""
+    writes = Counter(each for call in calls for each in _written(call))
+    done: Counter[Buffer] = Counter()
+    originals: dict[Buffer, Place] = {}
+    results: dict[Any, Place] = {}
+    run, run_key = 0, None
+    for call in calls:
+        is_operation, places = isinstance(call.kernel, str), call.places
+        for name, (buffer, offset, axes) in places.items():
+            if (original := originals.get(buffer)) and (is_operation or not original.buffer.is_splat):
+                places[name] = Place(original.buffer, original.offset + offset * (not original.buffer.is_splat), axes)
+        _drop_neutral(call)
+        out, inputs = call.places["out"], call.inputs()
+        if not is_operation or run_key != call.numbers:
+            run, run_key = run + 1, call.numbers
+        if out.buffer.slot == ARENA and writes[out.buffer] == 1 and out.is_whole():
+            source = inputs[0]
+            is_settled = source.is_plain() and done[source.buffer] == writes[source.buffer]
+            if call.kernel == "copy" and (source.buffer.is_splat or is_settled):
+                originals[out.buffer] = source
+            else:  # a cheap result is only worth keeping within one formula
+                scope = run if is_operation and call.kernel not in COSTLY else None
+                versions = [done[place.buffer] for place in inputs]
+                key = call.kernel, call.lane, scope, out.axes, *inputs, *versions, *call.numbers.values()
+                if (first := results.setdefault(key, out)) is not out:
+                    originals[out.buffer] = first
+        for buffer in _written(call):
+            done[buffer] += 1
+    return calls
+
+
+def _written(call: Call) -> tuple[Buffer, ...]:
+    buffer = call.places["out"].buffer
+    return buffer, *buffer.aliases
+
+
+def _drop_neutral(call: Call) -> None:
+    number, sides = NEUTRAL.get(call.kernel, (None, ""))
+    for side in sides:
+        if call.places[side].buffer.number == number:
+            call.kernel, call.places = (
+                "copy",
+                {"out": call.places["out"], "x": call.places["y" if side == "x" else "x"]},
+            )
+            return
 
 
 def without_dead(calls: list[Call]) -> list[Call]:
@@ -50,59 +90,37 @@ def without_dead(calls: list[Call]) -> list[Call]:
     needed: set[Buffer] = set()
     kept = []
     for call in reversed(calls):
-        if call.written().slot != ARENA or call.written() in needed:
-            needed.update(call.buffers())
+        out = call.places["out"]
+        if (out.buffer.slot != ARENA or out.buffer in needed) and (call.kernel, call.places.get("x")) != ("copy", out):
+            if isinstance(call.kernel, str) and out.is_whole():
+                needed.discard(out.buffer)
+            needed.update([place.buffer for place in call.inputs()])
             kept.append(call)
     return kept[::-1]
 
 
-def fold_sums(calls: list[Call], zeros: Buffer) -> list[Call]:
+def fold_sums(calls: list[Call]) -> list[Call]:
     """Turn `a @ b + bias` and `grad += a @ b` into one call each."""
-    last_use = {buffer: call for call in calls for buffer in call.buffers()}
+    uses = Counter(place.buffer for call in calls for place in call.places.values())
     kept: list[Call] = []
     for call in calls:
-        product = kept[-1].arguments if kept and kept[-1].kernel is products.product else {}
-        is_open = product and product["start"].buffer is zeros and last_use.get(product["out"].buffer) is call
-        is_whole = is_open and call.operations and call.arguments["size"] == product["out"].buffer.size
-        if not (is_whole and _fold(product, *call.operations[::-1])):
+        last = kept[-1] if kept else call
+        is_open = last.kernel is products.product and last.numbers["starts_at_zero"] and last.lane == call.lane
+        is_open = is_open and call.kernel == "add"
+        if not (is_open and uses[last.places["out"].buffer] == 2 and _fold(last, *call.places.values())):
             kept.append(call)
     return kept
 
 
-def _fold(product: dict[str, Any], last: Operation, *before: Operation) -> bool:
-    (out, _), *inputs = last.operands
-    others = [operand for operand in inputs if operand != (product["out"], STREAM)]
-    is_bias = [(each.name, each.period) for each in before] == [("tile", product["width"])]
-    if last.name != "add" or len(others) != 1 or others[0][1] != STREAM or (before and not is_bias):
+def _fold(product: Call, out: Place, x: Place, y: Place) -> bool:
+    result, width = product.places["out"], product.numbers["width"]
+    other = y if x == result else x
+    is_bias = other.axes[1:] == ((width, 1),) and other.axes[0][1] == 0 and product.numbers["segments"] == 1
+    fits = result in (x, y) and result.buffer.slot == ARENA and out.is_plain() and (is_bias or other.is_plain())
+    # The product reads its factors long after it has begun to write.
+    is_factor = any(product.places[name].buffer in (out.buffer, *out.buffer.aliases) for name in "ab")
+    if not fits or is_factor or other.buffer.is_splat:
         return False
-    product.update(out=out, start=before[0].operands[1][0] if is_bias else others[0][0], start_moves=not is_bias)
+    product.places.update(out=out, start=other)
+    product.numbers.update(start_moves=not is_bias, starts_at_zero=False)
     return True
-
-
-def merge_formulas(calls: list[Call]) -> list[Call]:
-    """Join neighbouring operations of one size, and keep what only they use in blocks of scratch memory."""
-    merged: list[Call] = []
-    for call in calls:
-        last = merged[-1] if merged else None
-        has_room = last and 0 < len(last.operations) < MOST_OPERATIONS
-        if last and has_room and (last.arguments, last.lane) == (call.arguments, call.lane):
-            last.operations += call.operations
-            last.cycles += call.cycles
-        else:
-            merged.append(call)
-    users: dict[Buffer, set[int]] = {}
-    for index, call in enumerate(merged):
-        for buffer in call.buffers():
-            users.setdefault(buffer, set()).add(index)
-    for call in merged:
-        if call.operations:
-            _move_to_scratch(call.operations, {buffer for buffer in call.buffers() if len(users[buffer]) == 1})
-    return merged
-
-
-def _move_to_scratch(operations: list[Operation], private: set[Buffer]) -> None:
-    for buffer in private:
-        buffer.size = BLOCK + LANES
-    lay_out([[place.buffer for place, _ in each.operands if place.buffer in private] for each in operations], SCRATCH)
-    for each in operations:
-        each.operands = [(place, FIXED if place.buffer in private else how) for place, how in each.operands]

@@ -8,56 +8,20 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from minidl.fast import maths
 from minidl.fast import vectors as v
-from minidl.fast.vectors import LANES, Floats, Int, Vector, Words, compiled
+from minidl.fast.moves import copy_run
+from minidl.fast.vectors import LANES, Floats, Int, Table, Vector, Words, compiled
 
 BLOCK = 1024
-#: An operation is its code, a period, and an (address word, bytes a value, index mask) for out, x and y.
-OPERATION_WORDS = 11
 LONG_ROW = 4096  # values that are summed in float32 before they join a total in float64
-
-_LOG2_HIGH = 0.693359375  # log(2) in two parts, the first so short that whole multiples of it are exact
-_LOG2_LOW = math.log(2) - _LOG2_HIGH
-_EXP_SERIES = tuple(1 / math.factorial(n) for n in range(7, 0, -1))
-_LOG_SERIES = (2 / 9, 2 / 7, 2 / 5, 2 / 3, 2.0)
-
-
-@compiled
-def _exp_parts(x: Vector) -> tuple[Vector, Vector]:
-    """`scale` and `rest` such that exp(x) = scale * (1 + rest), where `scale` is a power of two."""
-    x = v.at_most(v.at_least(x, v.splat(-88.0)), v.splat(89.0))  # scale is 0 and infinity there
-    power = v.floor(v.multiply_add(x, v.splat(1 / math.log(2)), v.splat(0.5)))
-    small = v.multiply_add(power, v.splat(-_LOG2_LOW), v.multiply_add(power, v.splat(-_LOG2_HIGH), x))
-    series = v.splat(0.0)
-    for coefficient in _EXP_SERIES:
-        series = v.multiply_add(series, small, v.splat(coefficient))
-    exponent = v.at_least(v.splat(0.0), v.add(power, v.splat(127.0)))  # this way round, NaN becomes 0
-    return v.with_bits(v.multiply(exponent, v.splat(2.0**23))), v.multiply(series, small)
-
-
-@compiled
-def _exp(x: Vector) -> Vector:
-    scale, rest = _exp_parts(x)
-    return v.multiply(scale, v.add(rest, v.splat(1.0)))
-
-
-@compiled
-def _tanh(x: Vector) -> Vector:
-    scale, rest = _exp_parts(v.at_most(v.add(x, x), v.splat(20.0)))
-    less_one = v.multiply_add(scale, rest, v.subtract(scale, v.splat(1.0)))  # exp(2x) - 1, exact near 0
-    return v.divide(less_one, v.add(less_one, v.splat(2.0)))
-
-
-@compiled
-def _log(x: Vector) -> Vector:
-    """For positive, normal numbers, which is all that the losses take the logarithm of."""
-    exponent = v.floor(v.multiply_add(v.bits_of(x), v.splat(2.0**-23), v.splat(0.586)))
-    scale = v.with_bits(v.multiply(exponent, v.splat(2.0**23)))
-    ratio = v.divide(v.subtract(x, scale), v.add(x, scale))  # log(x / scale) = 2 atanh(ratio)
-    series = v.splat(0.0)
-    for coefficient in _LOG_SERIES:
-        series = v.multiply_add(series, v.multiply(ratio, ratio), v.splat(coefficient))
-    return v.multiply_add(v.subtract(exponent, v.splat(127.0)), v.splat(math.log(2)), v.multiply(series, ratio))
+#: An operation is its code; an (address word, bytes a value, index mask) for out, x and y; and the `_Rows`.
+OPERATION_WORDS = 13
+#: A strided array is rows of `period` values, `step` apart. Rows are `pitch` apart, or else listed in a table.
+_Rows = tuple[Int, Int, Int]
+LISTED = 1 << 40
 
 
 def _sweep(function: Callable[..., Vector], arity: int) -> Any:
@@ -68,32 +32,81 @@ def _sweep(function: Callable[..., Vector], arity: int) -> Any:
             first, second = v.load(x, i & x_mask), v.load(y, i & y_mask)  # a mask of 0 repeats a scalar
             v.store(out, i, function(first) if arity == 1 else function(first, second))
         if whole < count:
-            first, second = (
-                v.load_some(x, whole & x_mask, count - whole),
-                v.load_some(y, whole & y_mask, count - whole),
-            )
-            v.store_some(out, whole, count - whole, function(first) if arity == 1 else function(first, second))
+            rest = count - whole
+            first, second = v.load_some(x, whole & x_mask, rest), v.load_some(y, whole & y_mask, rest)
+            v.store_some(out, whole, rest, function(first) if arity == 1 else function(first, second))
 
     return sweep
 
 
-_BINARY = ("add", "subtract", "multiply", "divide", "maximum", "minimum", "greater", "greater_equal", "equal")
-_UNARY = {"sqrt": v.sqrt, "absolute": v.absolute, "floor": v.floor, "exp": _exp, "log": _log, "tanh": _tanh}
-#: The operations, under NumPy's names, in the order of their codes.
-OPERATIONS = ("tile", "repeat", *_BINARY, *_UNARY)
-_run_sweep = v.switch(
-    [_sweep(getattr(v, name), arity=2) for name in _BINARY] + [_sweep(each, arity=1) for each in _UNARY.values()]
+def _one_by_one(ufunc: np.ufunc) -> Any:
+    arity = ufunc.nin
+
+    @compiled
+    def apply(out: Floats, x: float, y: float) -> None:
+        out[0] = ufunc(x) if arity == 1 else ufunc(x, y)
+
+    return apply
+
+
+_BINARY = {
+    **{name: getattr(v, name) for name in ("add", "subtract", "multiply", "divide", "maximum", "minimum", "either")},
+    **{name: getattr(v, name) for name in ("greater", "greater_equal", "equal", "not_equal")},
+    **{name: getattr(maths, name) for name in ("only_where", "unless")},
+}
+_UNARY = {
+    **{name: getattr(v, name) for name in ("sqrt", "absolute", "floor", "rint")},
+    **{name: getattr(maths, name) for name in ("sign", "exp", "expm1", "log", "tanh")},
+}
+#: Rarer functions, which the C library works out a value at a time.
+SCALAR_FUNCTIONS = (
+    *("power", "fmod", "hypot", "log2", "log10", "sin", "cos", "tan", "sinh", "cosh"),
+    *("arcsin", "arccos", "arctan", "arctan2", "arcsinh", "arccosh", "arctanh"),
 )
+#: The code of each operation, mostly under NumPy's name.
+OPERATIONS = {name: code for code, name in enumerate(("read", "write", *_BINARY, *_UNARY, *SCALAR_FUNCTIONS))}
+_FIRST_SCALAR = OPERATIONS[SCALAR_FUNCTIONS[0]]
+_run_sweep = v.switch([_sweep(each, 2) for each in _BINARY.values()] + [_sweep(each, 1) for each in _UNARY.values()])
+_run_scalar = v.switch([_one_by_one(getattr(np, name)) for name in SCALAR_FUNCTIONS])
 
 
 @compiled
-def _broadcast(out: Floats, source: Floats, is_repeat: bool, period: Int, start: Int, count: Int) -> None:
-    """Tile a row of `period` values, or repeat each value `period` times. May write a vector too many."""
+def _read(out: Floats, strided: Floats, starts: Table, rows: _Rows, start: Int, count: Int) -> None:
+    """Put `count` values of a strided array side by side."""
+    period, step, pitch = rows
     row, phase, done = start // period, start % period, 0
     while done < count:
         length = min(period - phase, count - done)
-        for i in range(0, length, LANES):
-            v.store(out, done + i, v.splat(source[row]) if is_repeat else v.load_some(source, phase + i, length - i))
+        source = v.at(strided, (starts[row] if pitch == LISTED else row * pitch) + phase * step)
+        if step == 1 and (length >= LANES or done + LANES > count):
+            copy_run(v.at(out, done), source, length)
+        elif step == 1:  # the next row overwrites what is too much
+            v.store(out, done, v.load_some(source, 0, length))
+        elif step == 0 and done + length + LANES <= count:
+            for i in range(0, length, LANES):
+                v.store(out, done + i, v.splat(source[0]))
+        elif step == 0:
+            for i in range(0, length, LANES):
+                v.store_some(out, done + i, length - i, v.splat(source[0]))
+        else:
+            for i in range(length):
+                out[done + i] = source[i * step]
+        row, phase, done = row + 1, 0, done + length
+
+
+@compiled
+def _write(strided: Floats, x: Floats, starts: Table, rows: _Rows, start: Int, count: Int) -> None:
+    """The reverse of `_read`."""
+    period, step, pitch = rows
+    row, phase, done = start // period, start % period, 0
+    while done < count:
+        length = min(period - phase, count - done)
+        target = v.at(strided, (starts[row] if pitch == LISTED else row * pitch) + phase * step)
+        if step == 1:
+            copy_run(target, v.at(x, done), length)
+        else:
+            for i in range(length):
+                target[i * step] = x[done + i]
         row, phase, done = row + 1, 0, done + length
 
 
@@ -104,13 +117,18 @@ def formula(operations: Words, length: Int, size: Int, bases: Words, part: Int, 
         count = min(BLOCK, last - start)
         for index in range(length):
             op = v.at(operations, index * OPERATION_WORDS)
-            out = v.floats(v.address(v.at(op, 2), bases) + start * op[3])
-            x = v.floats(v.address(v.at(op, 5), bases) + start * op[6])
-            y = v.floats(v.address(v.at(op, 8), bases) + start * op[9])
-            if op[0] < 2:
-                _broadcast(out, x, op[0] == 1, op[1], start, count)
+            out = v.floats(v.address(v.at(op, 1), bases) + start * op[2])
+            x = v.floats(v.address(v.at(op, 4), bases) + start * op[5])
+            y = v.floats(v.address(v.at(op, 7), bases) + start * op[8])
+            if op[0] == 0:
+                _read(out, x, v.table(y), (op[10], op[11], op[12]), start, count)
+            elif op[0] == 1:
+                _write(out, x, v.table(y), (op[10], op[11], op[12]), start, count)
+            elif op[0] < _FIRST_SCALAR:
+                _run_sweep(op[0] - 2, (out, x, op[6], y, op[9], count))
             else:
-                _run_sweep(op[0] - 2, (out, x, op[7], y, op[10], count))
+                for i in range(count):
+                    _run_scalar(op[0] - _FIRST_SCALAR, (v.at(out, i), x[i & op[6]], y[i & op[9]]))
 
 
 def row_sums(out: Floats, x: Floats, rows: Int, width: Int, part: Int, parts: Int) -> None:

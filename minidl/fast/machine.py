@@ -16,7 +16,7 @@ import numba
 from numba import types
 from numba.core import event
 
-from minidl.fast import elementwise, moves, products
+from minidl.fast import elementwise, maths, moves, products
 from minidl.fast import vectors as v
 from minidl.fast.vectors import Int, Words, compiled
 
@@ -26,7 +26,7 @@ KERNELS: list[Any] = [
 ]
 # The words of a call. A stage of 0 parts is one call that all threads share; otherwise each part is a lane.
 KERNEL, STAGE_END, PARTS, LANE, ARGUMENTS = range(5)
-CALL_WORDS = 26
+CALL_WORDS = ARGUMENTS + max(len(inspect.signature(kernel).parameters) - 2 for kernel in KERNELS)
 # Slots hold the addresses that change between runs, threads or steps. Inputs and outputs come after these.
 ABSOLUTE, BASES, SCRATCH, ARENA, FIRST_ARRAY = range(5)
 # Where an array object keeps its data's address (NumPy's PyArray_DATA). Asking from Python takes a microsecond.
@@ -41,42 +41,34 @@ def parameters(kernel: Any) -> dict[str, Any]:
     return {name: each.annotation for name, each in list(inspect.signature(kernel).parameters.items())[:-2]}
 
 
-def _caller(function: Any) -> Any:
-    """A compiled function that runs a kernel on arguments that are given as words."""
-    kernel, kinds = compiled(function), types.Tuple([*map(v.numba_type, parameters(function).values())])
+@v.intrinsic
+def _run_kernel(_: Any, number: Any, words: Any, bases: Any, part: Any, parts: Any) -> Any:
+    """Run one of the kernels on arguments that are given as words."""
 
-    @v.intrinsic
-    def arguments(_: Any, words: Any, bases: Any) -> Any:
-        def emit(context: Any, b: Any, _: Any, values: Any) -> Any:
-            items = []
+    def emit(context: Any, b: Any, _: Any, values: Any) -> Any:
+        number, words, bases, *share = values
+        for kernel in v.cases(b, number, KERNELS):
+            kinds, arguments = [*map(v.numba_type, parameters(kernel).values())], []
             for index, kind in enumerate(kinds):
-                word = b.gep(values[0], [v.INT64(index)])
+                word = b.gep(words, [v.INT64(index)])
                 if kind == types.int64:
-                    items.append(b.load(word))
+                    arguments.append(b.load(word))
                 else:
-                    items.append(b.inttoptr(v.emit_address(b, word, values[1]), context.get_value_type(kind)))
-            return context.make_tuple(b, kinds, items)
+                    arguments.append(b.inttoptr(v.emit_address(b, word, bases), context.get_value_type(kind)))
+            v.emit_call(context, b, compiled(kernel), (*kinds, types.int64, types.int64), arguments + share)
+        return context.get_dummy_value()
 
-        return kinds(words, bases), emit
-
-    @compiled
-    def call(words: Words, bases: Words, part: Int, parts: Int) -> None:
-        kernel(*(*arguments(words, bases), part, parts))
-
-    return call
+    return types.void(types.int64, words, bases, types.int64, types.int64), emit
 
 
-_run_kernel = v.switch([_caller(kernel) for kernel in KERNELS])
-
-
-@compiled
+@v.inlined
 def _run_part(tape: Words, first: Int, bases: Words, part: Int, threads: Int) -> None:
     """Run one part of the stage that begins with call number `first`."""
     for index in range(first, tape[first * CALL_WORDS + STAGE_END]):
         call = v.at(tape, index * CALL_WORDS)
         if call[PARTS] == 0 or call[LANE] == part:
-            share = (part, threads) if call[PARTS] == 0 else (0, 1)
-            _run_kernel(call[KERNEL], (v.at(call, ARGUMENTS), bases, *share))
+            mine, parts = (part, threads) if call[PARTS] == 0 else (0, 1)
+            _run_kernel(call[KERNEL], v.at(call, ARGUMENTS), bases, mine, parts)
 
 
 @compiled
@@ -102,18 +94,16 @@ def _replay_for(cache_key: str) -> Any:
             while first < calls:
                 parts = tape[first * CALL_WORDS + PARTS] or threads
                 stage, due = stage + 1, due + parts
-                for part in range(me, parts, threads):
-                    if threads == 1 or _claim(done, part, stage):
+                mine, looks = me, 0
+                while mine < parts or (threads > 1 and v.atomic_read(done) < due):
+                    if mine < parts:
+                        part, mine = mine, mine + threads
+                    else:  # after a while, try the others' parts, last first
+                        part, looks = PATIENCE + parts - looks - 1, looks + 1
+                    if threads == 1 or (0 <= part < parts and _claim(done, part, stage)):
                         _run_part(tape, first, bases, part, threads)
                         if threads > 1:
                             v.atomic_increment(done)
-                looks = 0
-                while threads > 1 and v.atomic_read(done) < due:
-                    looks += 1
-                    part = PATIENCE + parts - looks  # after a while, try the others' parts, last first
-                    if 0 <= part < parts and _claim(done, part, stage):
-                        _run_part(tape, first, bases, part, threads)
-                        v.atomic_increment(done)
                 first = tape[first * CALL_WORDS + STAGE_END]
 
     return replay
@@ -134,7 +124,7 @@ class _Notice(event.Listener):
 @functools.cache
 def replay() -> Any:
     """The compiled loop, from numba's cache if it is there."""
-    sources = b"".join(Path(str(module.__file__)).read_bytes() for module in (v, elementwise, moves, products))
+    sources = b"".join(Path(str(module.__file__)).read_bytes() for module in (v, maths, elementwise, moves, products))
     key = f"{hashlib.sha256(sources).hexdigest()} {v.LANES} {v.REGISTERS}"
     loop = numba.njit(nogil=True, error_model="numpy")(_replay_for(key))
     signature = (types.int64, types.int64, types.int64[::1], *[types.int64] * 6)

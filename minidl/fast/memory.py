@@ -1,6 +1,7 @@
 """Where a tape's arrays live."""
 
 import functools
+import math
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,14 +12,17 @@ import numpy as np
 
 from minidl.fast.machine import ABSOLUTE, ARENA
 from minidl.fast.vectors import SLOT_BITS
-from minidl.support.arguments import Shape
+from minidl.support.arguments import Pair, Shape
 
 LINE = 64  # bytes in a cache line
 FLOAT = np.dtype(np.float32)
 KEPT_BYTES = 256 << 20  # a larger workspace is freed after the call
 
 
-@dataclass(eq=False)
+Axes = tuple[Pair, ...]  # the (size, stride) of each, outermost first
+
+
+@dataclass(eq=False, slots=True)
 class Buffer:
     """`size` values that begin `start` bytes after the address in a slot. Temporary ones are in the arena."""
 
@@ -26,19 +30,70 @@ class Buffer:
     slot: int = ARENA
     start: int = 0
     dtype: np.dtype = FLOAT
-    read_only: bool = False
+    #: The other buffers that share some of its memory, as a pack does a parameter's.
+    aliases: tuple["Buffer", ...] = ()
+    #: Whether it holds scalars, each repeated to fill a vector; and the scalar, if there is just one and it is known.
+    is_splat: bool = False
+    number: float | None = None
+    #: If NumPy might order its values otherwise, so that a reshape might be a view or a copy: a count of the
+    #: writes to it and to all its reshaped copies, and what the count was when it last had the right values.
+    family_writes: list[int] | None = None
+    writes_seen: int = 0
 
 
 class Place(NamedTuple):
-    """A position in a buffer, counted in values."""
+    """A position in a buffer, counted in values, and the axes of the array that begins there."""
 
     buffer: Buffer
     offset: int = 0
+    axes: Axes = ((1, 1),)
 
     def word(self) -> int:
         """As `vectors.address` reads it."""
         start, slot = self.buffer.start + 4 * self.offset, self.buffer.slot
         return start if slot == ABSOLUTE else start << SLOT_BITS | slot << 1 | 1
+
+    def is_plain(self) -> bool:
+        """Whether the values lie side by side, in order."""
+        return len(self.axes) == 1 and self.axes[0][1] == 1
+
+    def is_whole(self) -> bool:
+        """Whether they are also all that the buffer has."""
+        return self.axes == ((self.buffer.size, 1),)
+
+    def may_overlap(self, other: "Place") -> bool:
+        """False only if the two arrays are sure to have no value in common."""
+        if other.buffer is not self.buffer and other.buffer not in self.buffer.aliases:
+            return False
+        ahead = other.offset - self.offset + (other.buffer.start - self.buffer.start) // 4
+        (low, high), (other_low, other_high) = _reach(self.axes), _reach(other.axes)
+        if ahead + other_low > high or ahead + other_high < low:
+            return False
+        # They may still be different columns of one matrix.
+        (length, step), (other_length, other_step) = self.axes[-1], other.axes[-1]
+        pitch = math.gcd(*(stride for _, stride in self.axes[:-1] + other.axes[:-1]))
+        return not (pitch and step == other_step == 1 and length <= ahead % pitch <= pitch - other_length)
+
+
+@functools.lru_cache(1024)
+def _reach(axes: Axes) -> Pair:
+    ends = [(size - 1) * stride for size, stride in axes]
+    return sum(end for end in ends if end < 0), sum(end for end in ends if end > 0)
+
+
+@functools.lru_cache(1024)
+def layout(shape: Shape, strides: Shape | None) -> tuple[int, Shape, Axes]:
+    """The size; the strides, by default C's; and the fewest axes that visit the same values in the same order."""
+    total = math.prod(shape)
+    if strides is None or 0 in shape:
+        return total, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), ((total, 1),)
+    axes: list[Pair] = []
+    for size, stride in zip(shape, strides, strict=True):
+        if axes and axes[-1][1] == size * stride:
+            axes[-1] = axes[-1][0] * size, stride
+        elif size > 1:
+            axes.append((size, stride))
+    return total, strides, tuple(axes) or ((1, 1),)
 
 
 def misfit(array: object, dtype: np.dtype, size: int, is_written: bool) -> ValueError:
@@ -53,7 +108,7 @@ def misfit(array: object, dtype: np.dtype, size: int, is_written: bool) -> Value
     return ValueError(f"The kernels need {wanted}, but got {got}. Pass np.array(values, np.{dtype}, order='C').")
 
 
-@functools.lru_cache(64)  # the chunks of a batch then share their tables, which saves cache
+@functools.lru_cache(256)  # the chunks of a batch then share their tables, which saves cache
 def offsets(shape: Shape, strides: Shape) -> np.ndarray:
     """A table of the offset of each element of an array with this shape and these strides, in C order."""
     table = np.zeros(1, np.int32)

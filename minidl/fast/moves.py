@@ -9,7 +9,7 @@ LARGE_WINDOW = 1024
 
 
 @compiled
-def _copy_run(out: Floats, x: Floats, length: Int) -> None:
+def copy_run(out: Floats, x: Floats, length: Int) -> None:
     whole = length - length % LANES
     for i in range(0, whole, LANES):
         v.store(out, i, v.load(x, i))
@@ -17,20 +17,23 @@ def _copy_run(out: Floats, x: Floats, length: Int) -> None:
         v.store_some(out, whole, length - whole, v.load_some(x, whole, length - whole))
 
 
+@compiled
+def _add_run(out: Floats, x: Floats, length: Int) -> None:
+    for i in range(0, length, LANES):
+        v.store_some(out, i, length - i, v.add(v.load_some(out, i, length - i), v.load_some(x, i, length - i)))
+
+
 def copy(
-    out: Floats,
-    out_starts: Table,
-    x: Floats,
-    x_starts: Table,
-    x_unit: Int,
-    runs: Int,
-    length: Int,
-    part: Int,
-    parts: Int,
-) -> None:
-    """Copy runs of `length` values. This gathers a batch's rows, pads and crops."""
+    out: Floats, out_starts: Table, x: Floats, x_starts: Table, x_unit: Int, runs: Int, length: Int, adds: Int,
+    part: Int, parts: Int,
+) -> None:  # fmt: skip
+    """Copy, or add, runs of `length` values. This gathers a batch's rows, and indexes with arrays."""
     for run in range(*v.share(runs, 1, part, parts)):
-        _copy_run(v.at(out, out_starts[run]), v.at(x, x_starts[run] * x_unit), length)
+        target, source = v.at(out, out_starts[run]), v.at(x, x_starts[run] * x_unit)
+        if adds:
+            _add_run(target, source, length)
+        else:
+            copy_run(target, source, length)
 
 
 def look_up(
@@ -39,10 +42,10 @@ def look_up(
     """`out = x[indices]` or, if it `adds`, `out[indices] += x`, where the table has this many `rows`."""
     for i in range(*v.share(count, count if adds else 1, part, parts)):  # one thread adds, as indices repeat
         row = min(max(int(indices[i]), 0), rows - 1) * length
-        target, source = (v.at(out, row), v.at(x, i * length)) if adds else (v.at(out, i * length), v.at(x, row))
-        for j in range(0, length, LANES):
-            before = v.load_some(target, j, length - j if adds else 0)
-            v.store_some(target, j, length - j, v.add(before, v.load_some(source, j, length - j)))
+        if adds:
+            _add_run(v.at(out, row), v.at(x, i * length), length)
+        else:
+            copy_run(v.at(out, i * length), v.at(x, row), length)
 
 
 def shift(
@@ -56,7 +59,7 @@ def shift(
         for row in range(max(down, 0), min(height + down, height)):
             target = (image * height + row) * width + max(right, 0)
             source = (image * height + row - down) * width + max(-right, 0)
-            _copy_run(v.at(out, target * channels), v.at(x, source * channels), (width - abs(right)) * channels)
+            copy_run(v.at(out, target * channels), v.at(x, source * channels), (width - abs(right)) * channels)
 
 
 @compiled
@@ -68,9 +71,8 @@ def _long_sum(x: Floats, taps: Table, size: Int, count: Int) -> Vector:
         for tap in range(first, min(first + 32, size)):
             some = v.add(some, v.load_some(x, taps[tap], count))
         before, total = total, v.add(total, some)
-        lost = v.only_where(
-            v.greater(v.splat(math.inf), v.absolute(total)), v.subtract(some, v.subtract(total, before))
-        )
+        is_finite = v.greater(v.splat(math.inf), v.absolute(total))
+        lost = v.where(is_finite, v.subtract(some, v.subtract(total, before)), v.splat(0.0))
     return total
 
 

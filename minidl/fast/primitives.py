@@ -5,8 +5,9 @@ import operator
 from typing import Any
 
 from minidl.fast import moves, products
+from minidl.fast.matrices import product
 from minidl.fast.memory import offsets
-from minidl.fast.symbols import Symbol, product
+from minidl.fast.symbols import Symbol
 from minidl.fast.vectors import LANES
 from minidl.ops.images import Margins, window_counts
 from minidl.support.arguments import Pair, Shape
@@ -56,7 +57,7 @@ def conv2d(x: Symbol, kernel: Symbol, bias: Symbol, stride: Pair) -> tuple[Symbo
         shape, places = _within_wide(kernel.shape, abreast, stride[1])
         wide, biases = _filled(x, shape, 0), _filled(x, (abreast, filters), bias).reshape(-1)
         for place in places:
-            kernel.copy_to(wide[place])
+            wide[place] = kernel
         return conv2d(x, wide, biases, (stride[0], stride[1] * abreast))[0].reshape(*grid, filters), x
     y = x.tape.new((*grid, filters))
     product(y, x, offsets(grid, steps), offsets(kernel.shape[:3], x.strides[1:]), kernel, filters, start=bias)
@@ -78,8 +79,9 @@ def _kernel_grad(x: Symbol, grad: Symbol, kernel_shape: Shape, stride: Pair) -> 
         product(
             result, by_filter, offsets((filters,), (len(starts),)), offsets((len(starts),), (1,)), x, width * channels,
             layout=products.ALONG_K, b_rows=starts, segments=height, b_segment=x.strides[1], row_unit=products.TALL,
+            checked_starts=offsets((), ()), checked_runs=1, checked_length=x.size,
         )  # fmt: skip
-        return result.T.reshape(kernel_shape)
+        return result.T.plain().reshape(kernel_shape)
     if (abreast := _abreast(filters, grid[2])) > 1:
         shape, places = _within_wide(kernel_shape, abreast, stride[1])
         wide = _kernel_grad(x, grad, shape, (stride[0], stride[1] * abreast))
@@ -151,7 +153,7 @@ def pad(x: Symbol, margins: Margins, value: float) -> Symbol:
         raise ValueError(f"Margins cannot be negative, but they are {margins}.")
     n, height, width, channels = x.shape
     result = _filled(x, (n, top + height + bottom, left + width + right, channels), value)
-    x.copy_to(result[:, top : top + height, left : left + width])
+    result[:, top : top + height, left : left + width] = x
     return result
 
 
@@ -173,7 +175,7 @@ def gather(source: Symbol, rows: Symbol, shape: Shape) -> Symbol:
     source.tape.call(
         moves.copy, result.size // 2,
         out=result, out_starts=offsets(shape[:1], (length,)),
-        x=source, x_starts=rows, x_unit=length, runs=shape[0], length=length,
+        x=source, x_starts=rows, x_unit=length, runs=shape[0], length=length, adds=0,
     )  # fmt: skip
     return result
 

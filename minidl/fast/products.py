@@ -97,30 +97,23 @@ def _densities(a: Floats, a_rows: Table, rows: Int, a_columns: Table, depth: Int
 
 
 @compiled
-def _is_finite(x: Floats, size: Int) -> bool:
-    found, whole = v.splat(0.0), size - size % LANES
-    for i in range(0, whole, LANES):
-        found = v.either(found, v.subtract(v.load(x, i), v.load(x, i)))
-    rest = v.load_some(x, whole, size - whole)
-    return v.count_nonzero(v.either(found, v.subtract(rest, rest))) == 0
+def _is_finite(x: Floats, starts: Table, runs: Int, length: Int) -> bool:
+    found, whole = v.splat(0.0), length - length % LANES
+    for run in range(runs):
+        for i in range(starts[run], starts[run] + whole, LANES):
+            found = v.either(found, v.subtract(v.load(x, i), v.load(x, i)))
+        rest = v.load_some(x, starts[run] + whole, length - whole)
+        found = v.either(found, v.subtract(rest, rest))
+    return v.count_nonzero(found) == 0
 
 
-def product(
+@v.inlined
+def _multiply(
     out: Floats, out_rows: Table, start: Floats, start_moves: Int,
-    a: Floats, a_rows: Table, a_columns: Table, layout: Int, b: Floats, b_rows: Table, b_checked: Int,
+    a: Floats, a_rows: Table, a_columns: Table, layout: Int, b: Floats, b_rows: Table, checked: tuple[Table, Int, Int],
     rows: Int, depth: Int, width: Int, segments: Int, out_segment: Int, b_segment: Int,
     depth_block: Int, row_unit: Int, tallest: Int, every_k: Table, scratch: Table, part: Int, parts: Int,
 ) -> None:  # fmt: skip
-    """The product described above.
-
-    Args:
-        start: What to add to: laid out like `out` if `start_moves`, else a single row, such as a bias.
-        b_checked: How many values of `b` must be found finite before a zero is dropped, as 0 * NaN is NaN.
-        segments: A row of `out` and of `b` may be several runs of `width`, as the rows of a window are.
-        depth_block: How many k to take at a time, so that their rows of `b` stay in cache.
-        row_unit: Threads share out the rows in multiples of this, or share out the columns if it is 0.
-        tallest: How many neighbouring rows of `out` are sure not to overlap, up to TALL.
-    """
     top, bottom = v.share(rows, row_unit, part, parts) if row_unit else (0, rows)
     left, right = (0, width) if row_unit else v.share(width, LANES, part, parts)
     vectors = (right - left + LANES - 1) // LANES
@@ -133,7 +126,7 @@ def product(
         skips = layout != SCATTERED and skipping_cycles < tall_cycles
         flat_cycles = flat_cycles * (flat_share + 4 / depth_block) + (0.2 if layout == ALONG_K else 1.5)
         all_flat = flat_cycles < (skipping_cycles if skips else tall_cycles)
-        if (skips or all_flat) and not _is_finite(b, b_checked):
+        if (skips or all_flat) and not _is_finite(b, checked[0], checked[1], checked[2]):
             skips = all_flat = False
 
     for first in range(0, depth if vectors else 0, depth_block):
@@ -141,7 +134,7 @@ def product(
         while m < bottom:
             is_flat = all_flat or bottom - m <= TALL // 4
             height, live = 1 if is_flat else min(tallest, bottom - m), v.at(every_k, first)
-            if skips or all_flat or (is_flat and layout == ALONG_K and not b_checked):
+            if skips or all_flat or (is_flat and layout == ALONG_K and not checked[1]):
                 live = scratch
                 _list_live(live, a, v.at(a_rows, m), a_columns, layout, height, first, end)
             most, first_tile = (FLAT_VECTORS, TALL_VECTORS - 1) if is_flat else (TALL_VECTORS, -1)
@@ -163,14 +156,46 @@ def product(
         start, start_moves = out, 1
 
 
-def transpose(out: Floats, x: Floats, rows: Int, columns: Int, part: Int, parts: Int) -> None:
-    """`out[column, row] = x[row, column]`, a square of vectors at a time."""
-    square, zipped = v.registers(), v.registers()
-    first, last = v.share(columns, LANES, part, parts)
-    for column in range(first, last, LANES):
+def product(
+    out: Floats, out_rows: Table, start: Floats, start_moves: Int,
+    a: Floats, a_rows: Table, a_columns: Table, layout: Int, b: Floats, b_rows: Table,
+    checked_starts: Table, checked_runs: Int, checked_length: Int, matrices: Int, a_starts: Table, b_starts: Table,
+    rows: Int, depth: Int, width: Int, segments: Int, out_segment: Int, b_segment: Int,
+    depth_block: Int, row_unit: Int, tallest: Int, every_k: Table, scratch: Table, part: Int, parts: Int,
+) -> None:  # fmt: skip
+    """The product described above, for each of a stack of `matrices`, which begin at `a_starts` and `b_starts`.
+
+    Args:
+        start: What to add to: laid out like `out` if `start_moves`, else a single row, such as a bias.
+        checked_starts: Runs of `b` that must be found finite before a zero is dropped, as 0 * NaN is NaN.
+        segments: A row of `out` and of `b` may be several runs of `width`, as the rows of a window are.
+        depth_block: How many k to take at a time, so that their rows of `b` stay in cache.
+        row_unit: Threads share out the rows in multiples of this, or share out the columns if it is 0.
+        tallest: How many neighbouring rows of `out` are sure not to overlap, up to TALL.
+    """
+    first, last = 0, matrices
+    if matrices >= 4 * parts or matrices % parts == 0:  # then threads take whole matrices
+        (first, last), part, parts = v.share(matrices, 1, part, parts), 0, 1
+    for i in range(first, last):
+        _multiply(
+            v.at(out, i * rows * width), out_rows, v.at(start, i * rows * width * start_moves), start_moves,
+            v.at(a, a_starts[i]), a_rows, a_columns, layout, v.at(b, b_starts[i]), b_rows,
+            (checked_starts, checked_runs, checked_length), rows, depth, width, segments, out_segment, b_segment,
+            depth_block, row_unit, tallest, every_k, scratch, part, parts,
+        )  # fmt: skip
+
+
+def transpose(
+    out: Floats, x: Floats, starts: Table, matrices: Int, rows: Int, columns: Int, pitch: Int, part: Int, parts: Int
+) -> None:
+    """`out[matrix, column, row] = x[starts[matrix] + row * pitch + column]`, a square of vectors at a time."""
+    square, zipped, strips = v.registers(), v.registers(), (columns + LANES - 1) // LANES
+    for strip in range(*v.share(matrices * strips, 1, part, parts)):
+        matrix, column = strip // strips, strip % strips * LANES
+        source, target = v.at(x, starts[matrix] + column), v.at(out, (matrix * columns + column) * rows)
         for row in range(0, rows, LANES):
             for i in range(LANES):
-                square[i] = v.load_some(x, min(row + i, rows - 1) * columns + column, columns - column)
+                square[i] = v.load_some(source, min(row + i, rows - 1) * pitch, columns - column)
             for _ in range(_ZIPS):  # zipping the two halves together log2(LANES) times transposes a square
                 for i in range(LANES // 2):
                     zipped[2 * i] = v.zip_low(square[i], square[i + LANES // 2])
@@ -179,4 +204,4 @@ def transpose(out: Floats, x: Floats, rows: Int, columns: Int, part: Int, parts:
                     square[i] = zipped[i]
             for i in range(LANES):
                 if column + i < columns:
-                    v.store_some(out, (column + i) * rows + row, rows - row, square[i])
+                    v.store_some(target, i * rows + row, rows - row, square[i])

@@ -17,11 +17,14 @@ KEPT_TAPES = 48
 
 @dispatch.register
 def _record_primitive(x: Symbol, numpy_form: Callable[..., Any], *others: Any) -> Any:
-    return getattr(primitives, numpy_form.__name__)(x, *others)
+    arguments = [x.tape.symbol(each) if isinstance(each, np.ndarray | Symbol) else each for each in others]
+    return getattr(primitives, numpy_form.__name__)(x, *arguments)
 
 
 def run_primitive(x: np.ndarray, numpy_form: Callable[..., Any], *others: Any) -> Any:
-    """Run the compiled form of a primitive now."""
+    """Run the compiled form of a primitive now, unless `x` is only a constant that meets a symbol."""
+    if symbols := [each for each in others if isinstance(each, Symbol)]:
+        return _record_primitive(symbols[0].tape.symbol(x), numpy_form, *others)
     name, arguments = numpy_form.__name__, (x, *others)
     arrays = [np.require(each, np.float32, ["C", "A"]) for each in arguments if isinstance(each, np.ndarray)]
     described = [(True, each.shape) if isinstance(each, np.ndarray) else (False, each) for each in arguments]

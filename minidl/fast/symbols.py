@@ -1,199 +1,243 @@
-"""Stand-ins for arrays. Ordinary NumPy code runs on them, and what it does is written onto a tape."""
+"""Stand-ins for arrays. Ordinary NumPy code runs on them, and what it does is written onto a tape.
+
+Each operation gives what NumPy would, or raises `TraceError`. All values are held as float32, so NumPy's float64
+results have that precision, whole numbers are exact up to 2**24, and a zero may have the other sign.
+"""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from minidl.fast import elementwise, moves, products
-from minidl.fast.elementwise import OPERATIONS
-from minidl.fast.machine import ABSOLUTE, SCRATCH
-from minidl.fast.memory import Buffer, Place, offsets
-from minidl.fast.vectors import LANES
+from minidl.fast import products
+from minidl.fast.memory import FLOAT, Place, layout, offsets
 from minidl.support.arguments import Shape
 
 if TYPE_CHECKING:
     from minidl.fast.tape import Tape
 
-CACHE_VALUES = 100_000  # how much of a product's right operand to work on at a time
-LONG_PRODUCT = 1 << 18  # a longer sum is made in pieces, as float32 would lose its last terms
-
-#: The functions that the kernel lacks, in terms of those that it has.
-DERIVED: dict[str, Callable[..., Any]] = {
-    "negative": lambda x: x * -1,
-    "sign": lambda x: (x > 0) - np.greater(0, x),
-    # What rounding 1 + x loses is added back, to first order.
-    "log1p": lambda x: np.log(rounded := 1 + x) + (x - (rounded - 1)) / rounded,
-}
+#: What runs in place of each function of NumPy that meets a symbol, and of each method, by its name.
+RULES: dict[Any, Callable[..., Any]] = {}
 
 
-class PerStep(NDArrayOperatorsMixin):
+class TraceError(Exception):
+    """The code did something that cannot be recorded. The message names it, as in "np.sort"."""
+
+
+def held_as(dtype: Any) -> np.dtype:
+    """The dtype of the symbol that stands for an array of this one."""
+    dtype = np.dtype(dtype)
+    if dtype.kind != "f" and dtype not in (np.bool, np.int32, np.int64):
+        raise TraceError(f"an array of {dtype}")
+    return FLOAT if dtype.kind == "f" else dtype
+
+
+def _refusal(what: str) -> Callable[..., NoReturn]:
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise TraceError(what)
+
+    return refuse
+
+
+class _Unknown(NDArrayOperatorsMixin):
+    """Values that are not known yet."""
+
+    __slots__ = ()
+    __bool__ = _refusal("bool(), as in `if`, on an array's values")
+    __float__ = __complex__ = _refusal("float(), or a function of math, on an array's values")
+    __int__ = __index__ = __round__ = __trunc__ = _refusal("int() on an array's values")
+    __array__ = _refusal("np.asarray, or indexing or assigning into a plain array")
+    __contains__ = _refusal("`in` on an array's values")
+    __reduce__ = _refusal("pickling an array")
+
+    def __format__(self, spec: str) -> str:
+        return _refusal("formatting an array's values")() if spec else repr(self)
+
+
+class PerStep(_Unknown):
     """A scalar that changes from step to step, such as the rate. It is worked out ahead, in float64."""
 
     def __init__(self, evaluate: Callable[[Any], np.ndarray]) -> None:
         self.evaluate = evaluate
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        if any(isinstance(each, Symbol) for each in inputs):
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **options: Any) -> Any:
+        if any(isinstance(each, Symbol) for each in (*inputs, *(out or ()))):
             return NotImplemented
+        if method != "__call__" or options or any(np.ndim(x) for x in inputs if not isinstance(x, PerStep)):
+            raise TraceError(f"np.{ufunc.__name__} of the rate or the step and a plain array")
         return PerStep(lambda steps: ufunc(*[x.evaluate(steps) if isinstance(x, PerStep) else x for x in inputs]))
 
 
-@dataclass(eq=False)
-class Symbol(NDArrayOperatorsMixin):
-    """A float32 array that will exist when the tape is replayed. Strides count values, not bytes."""
+class Symbol(_Unknown):
+    """An array that will exist when the tape is replayed. Strides count values, not bytes."""
 
-    tape: Tape
-    place: Place
-    shape: Shape
-    strides: Shape = ()
-    dtype = np.dtype(np.float32)
+    __slots__ = "dtype", "is_plain", "is_scalar", "ndim", "place", "shape", "size", "strides", "tape", "writable"
 
-    def __post_init__(self) -> None:
-        self.size, self.ndim = math.prod(self.shape), len(self.shape)
-        plain = tuple(math.prod(self.shape[axis + 1 :]) for axis in range(self.ndim))
-        self.strides = self.strides or plain
-        self.is_plain = all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, plain, strict=True))
+    def __init__(
+        self, tape: Tape, place: Place, shape: Shape, strides: Shape | None = None, dtype: np.dtype = FLOAT,
+        writable: bool = True,
+    ) -> None:  # fmt: skip
+        self.tape, self.shape, self.ndim, self.dtype, self.writable = tape, shape, len(shape), dtype, writable
+        self.size, self.strides, axes = layout(shape, strides)
+        self.place = Place(place.buffer, place.offset, axes)
+        self.is_plain = axes == ((self.size, 1),)
+        #: Whether NumPy would have a scalar here, which has no views and never changes.
+        self.is_scalar = False
+
+    def __repr__(self) -> str:
+        return f"Symbol(shape={self.shape}, dtype={self.dtype})"
 
     def __len__(self) -> int:
-        return self.shape[0]
+        return len(np.empty(self.shape, []))  # which takes no memory
 
-    @property
-    def T(self) -> Symbol:
-        return Symbol(self.tape, self.place, self.shape[::-1], self.strides[::-1])
+    def __iter__(self) -> Iterator[Symbol]:
+        return (self[i] for i in range(len(self)))
 
-    def __getitem__(self, index: slice | tuple[slice, ...]) -> Symbol:
-        slices = index if isinstance(index, tuple) else (index,)
-        ranges = [range(size)[part] for size, part in zip(self.shape, slices, strict=False)]
-        skipped = sum(part.start * stride for part, stride in zip(ranges, self.strides, strict=False))
-        shape = (*map(len, ranges), *self.shape[len(ranges) :])
-        return Symbol(self.tape, Place(self.place.buffer, self.place.offset + skipped), shape, self.strides)
+    def __getitem__(self, index: Any) -> Symbol:
+        return RULES[operator.getitem](self, index)
 
-    def __setitem__(self, everything: Any, value: Any) -> None:
-        self.tape.operate("add", self, [value, 0])
+    def __setitem__(self, index: Any, value: Any) -> None:
+        RULES[operator.setitem](self, index, value)
 
-    def astype(self, dtype: Any) -> Symbol:
-        return self  # comparisons already give float32
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        for each in inputs:
+            if not isinstance(each, np.ndarray | _Unknown) and hasattr(each, "__array_ufunc__"):
+                return NotImplemented  # such as a box of autodiff, which comes back with what it holds
+        if method != "__call__":
+            return _follow(getattr(ufunc, method), f"np.{ufunc.__name__}.{method}", inputs, options)
+        return _with_order_of(inputs, RULES[np.ufunc](self.tape, ufunc, inputs, **options))
 
-    def reshape(self, *shape: int | Shape) -> Symbol:
-        sizes = np.empty(self.shape, []).reshape(*shape).shape  # type: ignore[arg-type]  # takes no memory
-        return Symbol(self.tape, self.plain().place, sizes)
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if not all(issubclass(kind, np.ndarray | Symbol) for kind in types):
+            return NotImplemented
+        return _follow(function, f"np.{function.__name__}", args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"An array has no attribute {name!r}.")
+        if name in ("T", "mT"):
+            return self.viewed(operator.attrgetter(name))
+        if (key := name if name in RULES else getattr(np, name, None)) not in RULES:
+            raise TraceError(f"an array's .{name}")
+        return lambda *args, **options: _follow(key, f"an array's .{name}", (self, *args), options)
+
+    def as_dtype(self, dtype: np.dtype) -> Symbol:
+        """The same memory, taken for another dtype."""
+        return (
+            self
+            if dtype == self.dtype
+            else Symbol(self.tape, self.place, self.shape, self.strides, dtype, self.writable)
+        )
+
+    def viewed(self, function: Callable[[np.ndarray], Any]) -> Any:
+        """The view, or list of views, that `function` would take of an array; or None where it would copy.
+
+        NumPy works it out on an array with a byte for each value, which is never written to.
+        """
+        source = self.copy() if self.is_scalar else self
+        buffer, offset, _ = source.place
+        memory = np.empty(max(buffer.size, offset) + 1, np.uint8)
+        array = np.ndarray(self.shape, np.uint8, memory, offset, source.strides)
+        array.flags.writeable, origin = source.writable, memory.ctypes.data
+
+        def as_symbol(view: np.ndarray) -> Symbol | None:
+            start, is_read_only = view.__array_interface__["data"]
+            if view.size and not 0 <= start - origin < len(memory):
+                return None
+            place = Place(buffer, start - origin if view.size else 0)
+            return Symbol(self.tape, place, view.shape, view.strides, self.dtype, not is_read_only)
+
+        views = function(array)
+        return [*map(as_symbol, views)] if isinstance(views, list | tuple) else as_symbol(views)
+
+    def place_as(self, shape: Shape) -> Place:
+        """Where an operation finds these values, broadcast to this shape."""
+        buffer, offset, axes = (self.plain() if self._transposes() else self).place
+        if shape != self.shape:
+            axes = _broadcast(self.shape, None if self._transposes() else self.strides, shape)
+        return Place(buffer, offset, axes)
+
+    def _transposes(self) -> bool:
+        """Whether these are transposed matrices, for which there is a quicker kernel than reading value by value."""
+        axes = self.place.axes
+        return len(axes) > 1 and axes[-2][1] == 1 and axes[-1][1] != 0 and min(axes[-2][0], axes[-1][0]) > 2
 
     def plain(self) -> Symbol:
         """These values in C order: this symbol itself, or a copy."""
-        if self.is_plain:
-            return self
-        result = self.tape.new(self.shape)
-        if self.ndim == 2 and self.T.is_plain:
-            rows, columns = self.T.shape
-            self.tape.call(products.transpose, self.size // 2, out=result, x=self, rows=rows, columns=columns)
+        return self if self.is_plain else self.copy()
+
+    def copy(self, order: str = "C") -> Symbol:
+        if order != "C":
+            return np.copy(self, order)  # type: ignore[call-overload]
+        result = self.tape.new(self.shape, self.dtype)
+        result.is_scalar = self.is_scalar
+        if self._transposes():
+            *stack, (columns, _), (rows, pitch) = self.place.axes
+            starts = offsets(*zip(*stack or [(1, 0)], strict=True))
+            self.tape.call(
+                products.transpose, self.size // 2,
+                out=result, x=self, starts=starts, matrices=len(starts), rows=rows, columns=columns, pitch=pitch,
+            )  # fmt: skip
         else:
-            self.copy_to(result)
+            self.tape.operate("copy", result, [self])
         return result
 
-    def copy_to(self, target: Symbol) -> None:
-        """Copy into a symbol of the same shape, in the longest runs that both have."""
-        outer, length = self.ndim, 1
-        while outer and (self.shape[outer - 1] == 1 or self.strides[outer - 1] == target.strides[outer - 1] == length):
-            outer, length = outer - 1, length * self.shape[outer - 1]
-        out_starts, x_starts = (offsets(self.shape[:outer], each.strides[:outer]) for each in (target, self))
-        self.tape.call(
-            moves.copy, self.size // 4 + 4 * len(x_starts),
-            out=target, out_starts=out_starts, x=self, x_starts=x_starts, x_unit=1, runs=len(x_starts), length=length,
-        )  # fmt: skip
+    def __copy__(self, memo: Any = None) -> Symbol:
+        return self.copy("K")
 
-    def _by_row(self, kernel: Any, axis: int, keepdims: bool) -> Symbol:
-        assert axis == -1
-        result = self.tape.new(self.shape[:-1] + (1,) * keepdims)
-        self.tape.call(kernel, self.size, out=result, x=self.plain(), rows=result.size, width=self.shape[-1])
-        return result
-
-    def max(self, axis: int, keepdims: bool = False) -> Symbol:
-        return self._by_row(elementwise.row_maxima, axis, keepdims)
-
-    def mean(self, axis: int, keepdims: bool = False) -> Symbol:
-        return self.sum(axis, keepdims) / self.shape[axis]
-
-    def sum(self, axis: Any = None, keepdims: bool = False) -> Symbol:
-        """Over the last axis, over all the others, or over everything."""
-        if isinstance(axis, int):
-            return self._by_row(elementwise.row_sums, axis, keepdims)
-        width = 1 if axis is None else self.shape[-1]
-        rows = self.size // width
-        # A product with ones. Narrow rows are first summed several abreast, to fill the vectors.
-        fit = max(1, products.FLAT_VECTORS * LANES // width) if rows > 256 else 1
-        abreast = math.gcd(rows, 2 ** int(math.log2(fit)))
-        total = self
-        for count in (rows // abreast, abreast) if 1 < abreast < rows else (rows,):
-            total = replace(self.tape.constant(1), shape=(1, count), strides=(0, 0)) @ total.reshape(count, -1)
-        return total.reshape(width)
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None) -> Any:
-        name = ufunc.__name__
-        if name == "matmul":
-            return matmul(*inputs)
-        if name in DERIVED:
-            return DERIVED[name](*inputs)
-        if name not in OPERATIONS or method != "__call__":
-            return NotImplemented
-        result = out[0] if out else self.tape.new(np.broadcast_shapes(*(getattr(x, "shape", ()) for x in inputs)))
-        self.tape.operate(name, result, inputs)
-        return result
+    __deepcopy__ = __copy__
 
 
-def matmul(a: Symbol, b: Symbol) -> Symbol:
-    """`a @ b`. The kernel needs the rows of `b` contiguous, which may take a transposition."""
-    (rows, depth), width = a.shape, b.shape[1]
-    if depth != len(b):
-        raise ValueError(f"Cannot multiply matrices of shapes {a.shape} and {b.shape}.")
-    if not b.is_plain and rows * (depth + width) < b.size:
-        return matmul(b.T, a.T.plain()).T.plain()  # two small transpositions instead of a large one
-    b, out = b.plain(), a.tape.new((rows, width))
-    layout = products.ALONG_K if a.strides[1] == 1 else products.ALONG_M if a.strides[0] == 1 else products.SCATTERED
-    product(out, a, offsets((rows,), a.strides[:1]), offsets((depth,), a.strides[1:]), b, width, layout=layout)
-    return out
+@functools.lru_cache(1024)
+def _broadcast(shape: Shape, strides: Shape | None, wanted: Shape) -> Any:
+    if np.broadcast_shapes(shape, wanted) != wanted:
+        raise ValueError(f"An array of shape {shape} does not fit one of shape {wanted}.")
+    moving = [stride * (size > 1) for size, stride in zip(shape, layout(shape, strides)[1], strict=True)]
+    return layout(wanted, (*[0] * (len(wanted) - len(shape)), *moving))[2]
 
 
-def product(
-    out: Symbol, a: Symbol, a_rows: np.ndarray, a_columns: np.ndarray, b: Symbol, width: int, **given: Any
-) -> None:
-    """Record `products.product`. Arguments that are not given are those of plain matrices."""
-    rows, depth, whole_width = len(a_rows), len(a_columns), width * given.get("segments", 1)
-    if depth > LONG_PRODUCT and "start" not in given:
-        b_rows, firsts = given.pop("b_rows", offsets((depth,), (whole_width,))), range(0, depth, LONG_PRODUCT)
-        pieces = out.tape.new((len(firsts), out.size))
-        for i, first in enumerate(firsts):
-            some, skipped = slice(first, first + LONG_PRODUCT), int(a_columns[first])
-            rest = replace(a, place=Place(a.place.buffer, a.place.offset + skipped))
-            product(pieces[i : i + 1], rest, a_rows, a_columns[some] - skipped, b, width, **given, b_rows=b_rows[some])
-        out[...] = pieces.sum(axis=(0,)).reshape(out.shape)
-        return
-    # For a few rows, checking the weights would take as long as the product. Training keeps them finite.
-    is_trusted = b.place.buffer.slot == ABSOLUTE and rows < 128
-    blocks = -(-depth // min(max(CACHE_VALUES // whole_width, 64), products.MOST_DEPTH))
-    arguments = {
-        "out_rows": offsets((rows,), (whole_width,)),
-        "start": out.tape.zeros(whole_width),
-        "start_moves": 0,
-        "layout": products.SCATTERED,
-        "b_rows": offsets((depth,), (whole_width,)),
-        "b_checked": 0 if is_trusted else b.size,
-        "segments": 1,
-        "out_segment": width,
-        "b_segment": width,
-        "depth_block": -(-depth // (blocks * LANES)) * LANES,
-        "row_unit": products.TALL if rows >= min(width, 64) or width < 2 * LANES else 0,
-        "tallest": products.TALL,
-        "every_k": offsets((depth + 1,), (1,)),
-        "scratch": Place(Buffer(slot=SCRATCH)),
-    }
-    cycles = max(rows, 4) * (depth + 4) * -(-whole_width // LANES) // 2
-    out.tape.call(
-        products.product, cycles,
-        **arguments | given, out=out, a=a, a_rows=a_rows, a_columns=a_columns, b=b, rows=rows, depth=depth, width=width,
-    )  # fmt: skip
+def _follow(key: Any, name: str, args: Any, options: dict[str, Any]) -> Any:
+    """Apply a rule, unless there is none for these arguments."""
+    if key not in RULES:
+        raise TraceError(name)
+    try:
+        result = RULES[key](*args, **options)
+    except TypeError:
+        try:
+            inspect.signature(RULES[key]).bind(*args, **options)
+        except TypeError:
+            raise TraceError(f"{name} with {', '.join(f'{each}=' for each in options) or 'these arguments'}") from None
+        raise
+    if result is NotImplemented:
+        raise TraceError(f"{name} with these arguments")
+    return _with_order_of(args, result)
+
+
+def _with_order_of(args: Any, result: Any) -> Any:
+    """NumPy orders a new array's axes in memory as its inputs' are. A symbol is in C order, so note any doubt."""
+    if isinstance(result, Symbol) and result.ndim > 1 and not result.place.buffer.family_writes:
+        inputs = [each for arg in args for each in (arg if isinstance(arg, list | tuple) else [arg])]
+        is_new = not any(isinstance(each, Symbol) and each.place.buffer is result.place.buffer for each in inputs)
+        if is_new and any(map(_may_be_permuted, inputs)):
+            result.place.buffer.family_writes = [0]
+    return result
+
+
+def _may_be_permuted(x: Any) -> bool:
+    if not isinstance(x, Symbol | np.ndarray) or x.ndim < 2:
+        return False
+    if isinstance(x, Symbol) and (x.is_plain or x.place.buffer.family_writes):
+        return bool(x.place.buffer.family_writes)
+    strides = [abs(stride) for size, stride in zip(x.shape, x.strides, strict=True) if size > 1]
+    return any(map(operator.le, strides, strides[1:]))
+
+
+def tape_of(*values: Any) -> Tape:
+    """The tape of the first symbol among these."""
+    return next(each.tape for each in values if isinstance(each, Symbol))

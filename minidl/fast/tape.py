@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from minidl.fast import calls, elementwise, machine
-from minidl.fast.calls import FIXED, SCALAR, STREAM, Call, Operand, Operation
-from minidl.fast.elementwise import OPERATIONS
-from minidl.fast.machine import ABSOLUTE, ARENA, BASES, FIRST_ARRAY, SCRATCH
+from minidl.fast import calls, functions, machine  # noqa: F401  (`functions` fills the tables of rules)
+from minidl.fast.calls import COSTLY, Call
+from minidl.fast.formulas import Formula, merge_formulas
+from minidl.fast.machine import ABSOLUTE, ARENA, FIRST_ARRAY, SCRATCH
 from minidl.fast.memory import FLOAT, Buffer, Place, arenas, lay_out, misfit, scratches
 from minidl.fast.sharing import SHARED_CALL, Sharing
-from minidl.fast.symbols import PerStep, Symbol
+from minidl.fast.symbols import PerStep, Symbol, TraceError, held_as
 from minidl.fast.vectors import LANES
 from minidl.support.arguments import Shape
 from minidl.support.threads import with_helpers
 
-SCRATCH_BYTES = 1 << 19  # for lists of k, and the blocks of formulas
+SCRATCH_BYTES = 1 << 20  # for lists of k, and the blocks of formulas
 
 
 class Tape:
@@ -29,17 +29,18 @@ class Tape:
         self.calls: list[Call] = []
         self.lane: int | None = None
         self.per_step: list[PerStep] = []
-        self._per_step_buffer = Buffer()
+        self._per_step_buffer = Buffer(is_splat=True)
         self._arrays: list[np.ndarray] = []  # whatever the tape holds an address of
+        self._kept: dict[Any, Place] = {}  # tables and constants, by identity and by content
+        self._existing: dict[tuple[int, int], Buffer] = {}
         self._given: list[Buffer] = []  # what stands for each of the arrays that `run` is given
         self._picks: set[tuple[int, int, int]] = set()
-        self._zeros = self.constant(0)
 
-    def new(self, shape: Shape) -> Symbol:
+    def new(self, shape: Shape, dtype: np.dtype = FLOAT) -> Symbol:
         """A temporary array."""
-        if math.prod(shape) >= 2**31:
+        if (size := math.prod(shape)) >= 2**31:
             raise ValueError(f"An array of shape {shape} is too large for one batch. Use a smaller batch_size.")
-        return Symbol(self, Place(Buffer(math.prod(shape))), shape)
+        return Symbol(self, Place(Buffer(size)), tuple(shape), None, dtype)
 
     def argument(self, shape: Shape) -> Symbol:
         """The next of the arrays that `run` is given."""
@@ -47,11 +48,12 @@ class Tape:
         self._give_slot(symbol.place.buffer)
         return symbol
 
-    def result(self, symbol: Symbol) -> Shape:
-        """Have this symbol written to the next of the arrays that `run` is given."""
-        symbol = symbol.plain()
-        if symbol.place.buffer.slot != ARENA or symbol.place.buffer.size != symbol.size:
-            symbol = symbol * 1
+    def result(self, value: Any) -> Shape:
+        """Have this symbol, or constant, written to the next of the arrays that `run` is given."""
+        symbol = self.symbol(value)
+        if symbol.place.buffer.slot != ARENA or not symbol.place.is_whole():
+            symbol = symbol.copy()
+        _check_fresh(symbol.place.buffer)
         self._give_slot(symbol.place.buffer)
         return symbol.shape
 
@@ -64,104 +66,125 @@ class Tape:
         numbers.place.buffer.dtype = np.dtype(np.int32)
         self._picks.add((numbers.place.buffer.slot - FIRST_ARRAY, source.place.buffer.slot - FIRST_ARRAY, length))
 
-    def existing(self, array: np.ndarray, dtype: np.dtype = FLOAT) -> Symbol:
+    def existing(self, array: np.ndarray) -> Symbol:
         """A C-ordered array that stays where it is, such as a parameter's."""
-        if not (
-            isinstance(array, np.ndarray)
-            and array.dtype == dtype
-            and (flags := array.flags).c_contiguous
-            and flags.aligned
-        ):
-            raise misfit(array, dtype, np.size(array), is_written=False)
-        self._arrays.append(array)
-        return Symbol(
-            self, Place(Buffer(array.size, ABSOLUTE, array.ctypes.data, dtype, not flags.writeable)), array.shape
-        )
+        flags = array.flags if isinstance(array, np.ndarray) and array.dtype == FLOAT else None
+        if not (flags and flags.c_contiguous and flags.aligned):
+            raise misfit(array, FLOAT, np.size(array), is_written=False)
+        start, end = span = array.ctypes.data, array.ctypes.data + array.nbytes
+        if span not in self._existing:
+            buffer = self._keep(array).buffer
+            buffer.aliases = tuple(other for (low, high), other in self._existing.items() if low < end and start < high)
+            for other in buffer.aliases:
+                other.aliases += (buffer,)
+            self._existing[span] = buffer
+        return Symbol(self, Place(self._existing[span]), array.shape, writable=flags.writeable)
 
-    def constant(self, value: Any) -> Symbol:
-        """A copy of an array, or a vector full of one number."""
-        return self.existing(np.full(np.shape(value) or LANES, value, np.float32))
+    def _keep(self, array: np.ndarray) -> Place:
+        if id(array) not in self._kept:
+            self._arrays.append(array)
+            self._kept[id(array)] = Place(Buffer(array.size, ABSOLUTE, array.ctypes.data))
+        return self._kept[id(array)]
 
-    def zeros(self, size: int) -> Symbol:
-        """At least this many zeros, in the one buffer that stands for nothing to add."""
-        if size > self._zeros.place.buffer.size:
-            vars(self._zeros.place.buffer).update(vars(self.constant(np.zeros(size)).place.buffer))
-        return self._zeros
-
-    def call(self, kernel: Any, cycles: int, **arguments: Any) -> None:
-        """Record a call that takes roughly this many cycles."""
-        for name, value in arguments.items():
-            value = self.existing(value, np.dtype(np.int32)) if isinstance(value, np.ndarray) else value
-            arguments[name] = value.place if isinstance(value, Symbol) else value
-        self.calls.append(Call(kernel, cycles, arguments, self.lane))
-
-    def operate(self, name: str, out: Symbol, inputs: Sequence[Any]) -> None:
-        """Record an element-wise operation, whose inputs are broadcast to the shape of `out`."""
-        cycles = out.size // (2 if name in ("exp", "log", "tanh") else 8)
-        call = Call(elementwise.formula, cycles, {"size": out.size}, self.lane)
-        operands = [self._operand(each, out.shape, call.operations) for each in inputs]
-        call.operations.append(Operation(name, [(out.place, STREAM), operands[0], operands[-1]]))
-        self.calls.append(call)
-
-    def _operand(self, value: Any, shape: Shape, before: list[Operation]) -> Operand:
+    def symbol(self, value: Any) -> Symbol:
+        """The symbol for anything that may meet one in a formula. A constant is copied as it is now."""
+        if isinstance(value, Symbol):
+            if value.tape is not self:
+                raise TraceError("an array that was kept from another call")
+            return value
         if isinstance(value, PerStep):
             self.per_step.append(value)
-            return Place(self._per_step_buffer, (len(self.per_step) - 1) * LANES), SCALAR
-        if not isinstance(value, Symbol):
-            if np.ndim(value) == 0:
-                return self.constant(value).place, SCALAR
-            value = self.constant(value)
-        value = value.reshape((1,) * (len(shape) - value.ndim) + value.shape)
-        if value.shape == shape:
-            return value.place, STREAM
-        if np.broadcast_shapes(value.shape, shape) != shape:
-            raise ValueError(f"An array of shape {value.shape} does not fit one of shape {shape}.")
-        for axis in range(len(shape) + 1):
-            is_column = value.shape[:axis] == shape[:axis] and value.size == math.prod(shape[:axis])
-            if is_column or (value.shape[axis:] == shape[axis:] and value.size == math.prod(shape[axis:])):
-                spread, source = (self.new(shape).place, STREAM), (value.place, FIXED)
-                name = "repeat" if is_column else "tile"
-                before.append(Operation(name, [spread, source, source], math.prod(shape[axis:])))
-                return spread
-        strides = tuple(stride * (size > 1) for size, stride in zip(value.shape, value.strides, strict=True))
-        return Symbol(self, value.place, shape, strides).plain().place, STREAM
+            return Symbol(self, Place(self._per_step_buffer, (len(self.per_step) - 1) * LANES), (), writable=False)
+        given = np.asarray(value)
+        dtype = held_as(np.dtype(int) if given.dtype.kind in "iu" else given.dtype)
+        if isinstance(value, np.ndarray | np.generic) and given.dtype != FLOAT and not _fits_float32(given):
+            raise TraceError("a constant beyond the range of float32")
+        data = given.astype(FLOAT).tobytes() * (LANES if given.size == 1 else 1)
+        if (key := (data, given.size)) not in self._kept:
+            place = self._kept[key] = self._keep(values := np.frombuffer(data, FLOAT))
+            if given.size == 1:
+                place.buffer.is_splat, place.buffer.number = True, float(values[0])
+        return Symbol(self, self._kept[key], given.shape, None, dtype, writable=False)
+
+    def call(self, kernel: Any, cycles: int, out: Symbol, **arguments: Any) -> None:
+        """Record a call that takes roughly this many cycles. Any array among its arguments is a table."""
+        places, numbers = {"out": out.place}, {}
+        for name, value in arguments.items():
+            if isinstance(value, np.ndarray):
+                if value.dtype != np.int32 or not value.flags.c_contiguous:
+                    raise misfit(value, np.dtype(np.int32), value.size, is_written=False)
+                places[name] = self._keep(value)
+            elif isinstance(value, Symbol | Place):
+                places[name] = value.place if isinstance(value, Symbol) else value
+            else:
+                numbers[name] = int(value)
+        self._record(Call(kernel, cycles, self.lane, places, numbers), out)
+
+    def operate(self, name: str, out: Symbol, inputs: Sequence[Symbol]) -> None:
+        """Record an element-wise operation, whose inputs are broadcast to the shape of `out`."""
+        places = {"out": out.place}
+        for side, each in zip("xy", inputs, strict=False):
+            place = each.place_as(out.shape)
+            if place != out.place and place.may_overlap(out.place):  # NumPy acts as if it had read them all first
+                place = each.copy().place_as(out.shape)
+            places[side] = place
+        cycles = out.size // (2 if name in COSTLY else 8)
+        self._record(Call(name, cycles, self.lane, places, {"size": out.size}), out)
+
+    def _record(self, call: Call, out: Symbol) -> None:
+        if not out.writable:
+            raise ValueError("An array that is read-only cannot be written to. Change a copy of it.")
+        for place in call.places.values():
+            if place.buffer.family_writes:
+                _check_fresh(place.buffer)
+        if count := out.place.buffer.family_writes:
+            out.place.buffer.writes_seen = count[0] = count[0] + 1
+        if out.size:
+            self.calls.append(call)
 
     def finish(self) -> None:
         """Optimise the calls, give the temporary arrays their places, and encode it all."""
         if self.per_step:
             self._per_step_buffer.size = len(self.per_step) * LANES
             self._give_slot(self._per_step_buffer)
-        final = calls.merge_formulas(calls.fold_sums(calls.without_dead(self.calls), self._zeros.place.buffer))
-        written = {call.written() for call in self.calls}
-        if any(buffer.read_only for buffer in written):
-            raise ValueError("The kernels cannot write to a read-only array. Pass a copy of it.")
+        written = {call.places["out"].buffer for call in self.calls}
         self._needs = [(buffer.dtype, buffer.size, buffer in written) for buffer in self._given]
-        del self.calls, self._zeros  # a symbol refers to its tape, and the cycle would keep weights alive
-        # What a lane works on belongs to the thread that runs it.
-        self._bases_at = lay_out([call.buffers() for call in final if call.lane is not None], SCRATCH, SCRATCH_BYTES)
-        self._arena_bytes = lay_out([call.buffers() for call in final], ARENA)
+        final = merge_formulas(calls.fold_sums(calls.without_dead(calls.simplified(self.calls))))
+        stages = [list(group) for _, group in itertools.groupby(final, _stage_of)]
+        self._lay_out(stages)
         self.code, shared_cycles, row = np.zeros((len(final), machine.CALL_WORDS), np.int64), 0, 0
-        for _, group in itertools.groupby(final, _stage_of):
-            stage = list(group)
+        for stage in stages:
             parts = 0 if _is_shared(stage[0]) else 1 + max(call.lane or 0 for call in stage)
             shared_cycles += sum(call.cycles for call in stage) * (parts != 1)
             end = row + len(stage)
             for call in stage:
                 words = [machine.KERNELS.index(call.kernel), end, parts, call.lane or 0, *self._words(call)]
                 self.code[row, : len(words)], row = words, row + 1
+        del self.calls, self._kept, self._existing
         self._sharing = Sharing(shared_cycles)
         self._replay, self._start = machine.replay(), (self.code.ctypes.data, len(final))
 
+    def _lay_out(self, stages: list[list[Call]]) -> None:
+        """What just one lane uses belongs to the thread that runs it. All else is in the arena."""
+        owners: dict[Buffer, tuple[int, int | None]] = {}
+        for number, stage in enumerate(stages):
+            for call in stage:
+                for buffer in call.used():
+                    if owners.setdefault(buffer, (number, call.lane)) != (number, call.lane):
+                        owners[buffer] = number, None
+        own, common = [], []
+        for stage in stages:
+            uses = [[buffer for buffer in call.used() if buffer.slot == ARENA] for call in stage]
+            own += [[buffer for buffer in buffers if owners[buffer][1] is not None] for buffers in uses]
+            uses = [[buffer for buffer in buffers if owners[buffer][1] is None] for buffers in uses]
+            common += uses if stage[0].lane is None else [[*itertools.chain(*uses)]]  # lanes run all at once
+        self._bases_at, self._arena_bytes = lay_out(own, SCRATCH, SCRATCH_BYTES), lay_out(common, ARENA)
+
     def _words(self, call: Call) -> list[int]:
-        if call.operations:
-            rows = [
-                [OPERATIONS.index(op.name), op.period, *(n for at, how in op.operands for n in (at.word(), *how))]
-                for op in call.operations
-            ]
-            operations = self.existing(np.array(rows, np.int64), np.dtype(np.int64)).place
-            call.arguments.update(operations=operations, length=len(rows), bases=Place(Buffer(slot=BASES)))
-        values = [call.arguments[name] for name in machine.parameters(call.kernel)]
-        return [value.word() if isinstance(value, Place) else int(value) for value in values]
+        if isinstance(call, Formula):
+            call.encode(self._keep)
+        names = machine.parameters(call.kernel)
+        return [call.places[name].word() if name in call.places else call.numbers[name] for name in names]
 
     def run(self, arrays: list[np.ndarray], steps: int = 1, strides: Sequence[int] = ()) -> None:
         """Replay the tape `steps` times. Each step, each of `arrays` moves on by its stride, in bytes."""
@@ -191,7 +214,9 @@ class Tape:
                 )
 
     def _run_on_threads(self, arrays: list[np.ndarray], slots: np.ndarray, steps: int, threads: int) -> None:
-        counters = np.zeros((1 + max(threads, self.code[:, machine.PARTS].max())) * machine.COUNTER_WORDS, np.int64)
+        counters = np.zeros(
+            (1 + max(threads, self.code[:, machine.PARTS].max(initial=0))) * machine.COUNTER_WORDS, np.int64
+        )
 
         def work(thread: int, in_use: Any = arrays) -> None:  # a helper may outlive a Ctrl-C
             self._take_part(slots, steps, counters.ctypes.data, thread, threads)
@@ -201,6 +226,17 @@ class Tape:
     def _take_part(self, slots: np.ndarray, steps: int, counters: int, thread: int, threads: int) -> None:
         scratch = scratches.take(self._bases_at + 8 * (FIRST_ARRAY + len(self._needs)))
         self._replay(*self._start, slots, steps, scratch[1], scratch[1] + self._bases_at, counters, thread, threads)
+
+
+def _fits_float32(values: np.ndarray) -> bool:
+    with np.errstate(over="ignore"):
+        narrow = values.astype(FLOAT)
+    return not (np.isinf(narrow) > np.isinf(values)).any()
+
+
+def _check_fresh(buffer: Buffer) -> None:
+    if buffer.family_writes and buffer.family_writes[0] != buffer.writes_seen:
+        raise TraceError("writing through a reshape that may be a view or a copy")
 
 
 def _first_step(array: np.ndarray, stride: int, steps: int) -> np.ndarray:

@@ -5,7 +5,7 @@ Each function below emits an instruction or two of portable LLVM, which LLVM the
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any, TypeAlias
 
 import numba
@@ -50,6 +50,8 @@ Float: TypeAlias = Annotated[Any, types.float32]
 compiled: Callable[[Callable[..., Any]], Any] = numba.njit(  # type: ignore[call-overload]
     error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False
 )
+#: For a function with one caller and large callees, which numba would optimise again at each level of calls.
+inlined: Callable[[Callable[..., Any]], Any] = numba.njit(inline="always")
 #: numba's decorator for a function that emits its own code. Callers leave out its first argument.
 intrinsic: Callable[[Callable[..., Any]], Any] = extending.intrinsic
 
@@ -100,6 +102,11 @@ def at(_: Any, pointer: Any, index: Any) -> Any:
 @instruction
 def floats(b: Any, address: Int) -> Floats:
     return b.inttoptr(address, ir.FloatType().as_pointer())
+
+
+@instruction
+def table(b: Any, pointer: Floats) -> Table:
+    return b.bitcast(pointer, _I32.as_pointer())
 
 
 @instruction
@@ -191,16 +198,15 @@ def _bits(b: Any, x: Any) -> Any:
 
 
 add, subtract, multiply, divide = (_binary(getattr(ir.IRBuilder, f)) for f in ("fadd", "fsub", "fmul", "fdiv"))
-sqrt, absolute, floor = (
+sqrt, absolute, floor, rint = (
     _unary(lambda b, x, name=name: _call(b, f"{name}.v{LANES}f32", _VECTOR, x))  # type: ignore[misc]
-    for name in ("sqrt", "fabs", "floor")
+    for name in ("sqrt", "fabs", "floor", "rint")
 )
 # These give 1 or 0.
 greater, greater_equal, equal = (_comparison(symbol) for symbol in (">", ">=", "=="))
 # The first pair passes on a NaN in either argument. The second, a single instruction, only one in the first.
 maximum, minimum, at_least, at_most = (_binary(_extreme(symbol, nan)) for nan in (True, False) for symbol in "><")
-#: The second argument where the first is not 0, and 0 elsewhere.
-only_where = _binary(lambda b, x, y: b.select(b.fcmp_unordered("!=", x, _ZEROS), y, _ZEROS))
+not_equal = _binary(lambda b, x, y: b.select(b.fcmp_unordered("!=", x, y), ir.Constant(_VECTOR, 1.0), _ZEROS))
 either = _binary(lambda b, x, y: b.bitcast(b.or_(_bits(b, x), _bits(b, y)), _VECTOR))
 # A float's bits as a number are 2**23 * (exponent + 127) plus a fraction: the start of exp and of log.
 bits_of = _unary(lambda b, x: b.sitofp(_bits(b, x), _VECTOR))
@@ -213,6 +219,11 @@ zip_low, zip_high = (
     )
     for first in (0, LANES // 2)
 )
+
+
+@instruction
+def where(b: Any, test: Vector, x: Vector, y: Vector) -> Vector:
+    return b.select(b.fcmp_unordered("!=", test, _ZEROS), x, y)
 
 
 @instruction
@@ -251,9 +262,9 @@ def list_nonzero(b: Any, x: Vector, first: Int, target: Table) -> Int:
         lanes = _call(b, "x86.avx512.mask.compress.v16i32", _INTS, _LANE_NUMBERS, _LANE_NUMBERS, mask)
     else:  # other processors have no such instruction, but their masks are few enough for a table
         rows = (sorted(range(LANES), key=lambda lane: not bits >> lane & 1) for bits in range(1 << LANES))
-        table = cgutils.global_constant(b, "lanes", cgutils.make_bytearray(b"".join(map(bytes, rows))))
+        lists = cgutils.global_constant(b, "lanes", cgutils.make_bytearray(b"".join(map(bytes, rows))))
         bits, row = b.zext(b.bitcast(mask, ir.IntType(LANES)), INT64), ir.VectorType(ir.IntType(8), LANES)
-        lanes = b.zext(b.load(b.gep(b.bitcast(table, row.as_pointer()), [bits]), align=1), _INTS)
+        lanes = b.zext(b.load(b.gep(b.bitcast(lists, row.as_pointer()), [bits]), align=1), _INTS)
     b.store(b.add(lanes, _spread(b, b.trunc(first, _I32))), b.bitcast(target, _INTS.as_pointer()), align=4)
     return count
 
@@ -274,21 +285,31 @@ def atomic_raise(b: Any, counter: Words, value: Int) -> Int:
     return b.atomic_rmw("max", counter, value, "acq_rel")
 
 
+def cases(b: Any, number: Any, choices: Sequence[Any]) -> Iterator[Any]:
+    """A jump table: the code that is emitted in the loop over these runs only for `choices[number]`."""
+    after = b.append_basic_block()
+    jumps = b.switch(number, after)
+    for case, choice in enumerate(choices):
+        jumps.add_case(INT64(case), block := b.append_basic_block())
+        b.position_at_end(block)
+        yield choice
+        b.branch(after)
+    b.position_at_end(after)
+
+
+def emit_call(context: Any, b: Any, function: Any, kinds: Sequence[Any], values: Sequence[Any]) -> None:
+    """Call a compiled function on values of these numba types."""
+    kind = numba.typeof(function)
+    context.get_function(kind, kind.get_call_type(context.typing_context, tuple(kinds), {}))(b, values)
+
+
 def switch(functions: Sequence[Any]) -> Any:
-    """A jump table: `call(number, arguments)` runs `functions[number](*arguments)`."""
+    """`call(number, arguments)` runs `functions[number](*arguments)`."""
 
     def call(_: Any, number: Any, arguments: Any) -> Any:
         def emit(context: Any, b: Any, _: Any, values: Any) -> Any:
-            after = b.append_basic_block()
-            table = b.switch(values[0], after)
-            for case, function in enumerate(functions):
-                table.add_case(INT64(case), block := b.append_basic_block())
-                b.position_at_end(block)
-                kind = numba.typeof(function)
-                signature = kind.get_call_type(context.typing_context, tuple(arguments), {})
-                context.get_function(kind, signature)(b, cgutils.unpack_tuple(b, values[1]))
-                b.branch(after)
-            b.position_at_end(after)
+            for function in cases(b, values[0], functions):
+                emit_call(context, b, function, arguments, cgutils.unpack_tuple(b, values[1]))
             return context.get_dummy_value()
 
         return types.void(types.int64, arguments), emit

@@ -149,10 +149,8 @@ def test_a_read_only_array_is_only_read(doubling):
     doubling.run([read_only(ones(2, 3)), ones(2, 3)])
     with pytest.raises(ValueError, match="read-only"):
         doubling.run([ones(2, 3), read_only(ones(2, 3))])
-    tape = Tape()
-    tape.existing(read_only(ones(3)))[...] = 0
     with pytest.raises(ValueError, match="read-only"):
-        tape.finish()
+        Tape().existing(read_only(ones(3)))[...] = 0
 
 
 @pytest.mark.parametrize(

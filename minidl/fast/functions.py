@@ -1,0 +1,240 @@
+"""NumPy's functions that make, move and join arrays, on symbols. Importing this fills in all the rules."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.stride_tricks import sliding_window_view
+
+from minidl.fast import reductions  # noqa: F401  (for its rules)
+from minidl.fast.indexing import converted, gathered
+from minidl.fast.memory import FLOAT
+from minidl.fast.symbols import RULES, Symbol, TraceError, held_as, tape_of
+from minidl.fast.ufuncs import choose, kind_of
+
+
+def _has_symbols(args: Any, options: dict[str, Any]) -> bool:
+    return any(isinstance(each, Symbol) for each in (*args, *options.values()))
+
+
+def _viewing(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The rule of a function that takes a view, or several."""
+
+    def rule(x: Any, *args: Any, **options: Any) -> Any:
+        if _has_symbols(args, options):
+            return NotImplemented
+        return x.viewed(lambda array: function(array, *args, **options))
+
+    return rule
+
+
+def _picking(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The rule of a function that only picks values. Run on their positions, it tells where each comes from."""
+
+    def rule(x: Any, *args: Any, **options: Any) -> Any:
+        if _has_symbols(args, options) or "out" in options:
+            return NotImplemented
+        return gathered(x.plain(), np.asarray(function(np.arange(x.size).reshape(x.shape), *args, **options)))
+
+    return rule
+
+
+def _reshape(x: Any, shape: Any, order: str = "C") -> Any:
+    if order != "C":
+        return NotImplemented
+    shape, buffer = np.empty(x.shape, []).reshape(shape).shape, x.place.buffer
+    is_in_doubt = buffer.family_writes and [n for n in shape if n != 1] != [n for n in x.shape if n != 1]
+    if not is_in_doubt and x.is_plain and not x.is_scalar:
+        return Symbol(x.tape, x.place, shape, None, x.dtype, x.writable)
+    view = None if is_in_doubt else x.viewed(lambda array: array.reshape(shape))
+    return _flat_copy(x, shape) if view is None else view
+
+
+def _flat_copy(x: Any, shape: Any) -> Symbol:
+    """A copy. If NumPy might have made a view, writing to one of the two puts the other out of use."""
+    original, copy = x.place.buffer, x.copy().place
+    copy.buffer.family_writes, copy.buffer.writes_seen = original.family_writes, original.writes_seen
+    return Symbol(x.tape, copy, shape, None, x.dtype)
+
+
+def _ravel(x: Any) -> Any:
+    return _reshape(x, -1) if x.is_plain else _flat_copy(x, (x.size,))
+
+
+def _stored(dtype: Any) -> np.dtype:
+    """A dtype that is asked for by name, and so is meant."""
+    if held_as(dtype) != np.dtype(dtype):
+        raise TraceError(f"an array of {np.dtype(dtype)}")
+    return np.dtype(dtype)
+
+
+def _astype(x: Any, dtype: Any, *, copy: bool = True) -> Any:
+    if not copy and x.dtype == dtype:
+        return x
+    result = converted(x, _stored(dtype)).copy()
+    result.is_scalar = x.is_scalar
+    return result
+
+
+def _copy(x: Any, order: str = "K") -> Any:
+    result = x.copy()
+    result.is_scalar = False
+    return result if order in "CK" else NotImplemented
+
+
+def _full_like(x: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Symbol:
+    result = x.tape.new(
+        np.empty(x.shape if shape is None else shape, []).shape, _stored(x.dtype if dtype is None else dtype)
+    )
+    result[...] = fill_value
+    return result
+
+
+def _filling(value: float) -> Callable[..., Symbol]:
+    return lambda x, dtype=None, *, shape=None: _full_like(x, value, dtype, shape=shape)
+
+
+def _result_type(*values: Any) -> np.dtype:
+    return np.result_type(*[each.dtype if isinstance(each, Symbol) else each for each in values])
+
+
+def _common_dtype(*values: Any) -> np.dtype:
+    return held_as(np.result_type(*[kind(0) if isinstance(kind, type) else kind for kind in map(kind_of, values)]))
+
+
+def _where(test: Any, x: Any, y: Any) -> Symbol:
+    return choose(tape_of(test, x, y).symbol(test), x, y).as_dtype(_common_dtype(x, y))
+
+
+def _clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None, out: Any = None) -> Any:
+    low, high = min if a_min is None else a_min, max if a_max is None else a_max
+    raised = np.maximum(x, x if low is None else low)
+    return np.minimum(raised, raised if high is None else high, out=out)
+
+
+def _concatenate(arrays: Any, axis: int | None = 0) -> Any:
+    tape, dtype = tape_of(*arrays), _common_dtype(*arrays)
+    parts: list[Any] = [tape.symbol(each).ravel() if axis is None else tape.symbol(each) for each in arrays]
+    axis = normalize_axis_index(axis or 0, parts[0].ndim)
+    if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
+        raise ValueError(f"Arrays of shapes {[part.shape for part in parts]} cannot be joined along axis {axis}.")
+    shape, start = parts[0].shape, 0
+    result = tape.new((*shape[:axis], sum(part.shape[axis] for part in parts), *shape[axis + 1 :]), dtype)
+    for part in parts:
+        place = result.place._replace(offset=start * result.strides[axis])
+        tape.operate("copy", Symbol(tape, place, part.shape, result.strides), [part])
+        start += part.shape[axis]
+    return result
+
+
+def _stack(arrays: Any, axis: int = 0) -> Any:
+    return _concatenate([np.expand_dims(each, axis) for each in arrays], axis)
+
+
+def _pad(x: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
+    if mode in ("edge", "reflect", "symmetric", "wrap"):
+        return _picking(np.pad)(x, pad_width, mode)
+    if mode != "constant" or np.ndim(constant_values) or isinstance(pad_width, dict):
+        return NotImplemented
+    widths = np.broadcast_to(pad_width, (x.ndim, 2)).tolist()
+    if np.min(widths, initial=0) < 0:
+        raise ValueError(f"Padding cannot be negative, but it is {pad_width}.")
+    result = _full_like(
+        x, constant_values, shape=[size + sum(both) for size, both in zip(x.shape, widths, strict=True)]
+    )
+    result[tuple(slice(before, before + size) for size, (before, _) in zip(x.shape, widths, strict=True))] = x
+    return result
+
+
+def _repeat(x: Any, repeats: Any, axis: int | None = None) -> Any:
+    if not isinstance(repeats, int) or axis is None:
+        return _picking(np.repeat)(x, repeats, axis)
+    after = normalize_axis_index(axis, x.ndim) + 1
+    spread: Any = np.broadcast_to(np.expand_dims(x, after), (*x.shape[:after], repeats, *x.shape[after:]))
+    return spread.copy().reshape(*x.shape[: after - 1], x.shape[axis] * repeats, *x.shape[after:])
+
+
+def _tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
+    a, b = map(tape_of(a, b).symbol, (a, b))
+    of_a, of_b = (range(a.ndim - axes, a.ndim), range(axes)) if isinstance(axes, int) else axes
+    count = len(normalize_axis_tuple(of_a, a.ndim))
+    a, b = np.moveaxis(a, of_a, range(a.ndim - count, a.ndim)), np.moveaxis(b, of_b, range(count))
+    left, shared, right = a.shape[: a.ndim - count], b.shape[:count], b.shape[count:]
+    if a.shape != left + shared:
+        raise ValueError(f"Cannot sum over axes of sizes {a.shape[len(left) :]} and {shared}.")
+    rows, depth, width = map(math.prod, (left, shared, right))
+    return (a.reshape(rows, depth) @ b.reshape(depth, width)).reshape(left + right).copy()
+
+
+def _dot(a: Any, b: Any) -> Any:
+    if not (np.ndim(a) and np.ndim(b)):
+        return np.multiply(a, b)
+    return np.matmul(a, b) if np.ndim(b) <= 2 else _tensordot(a, b, (-1, -2))
+
+
+def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    is_vector = x.ndim == 1 or (axis is not None and np.size(axis) == 1)
+    if ord is None or ord == (2 if is_vector else "fro"):
+        return np.sqrt(np.square(x.astype(FLOAT)).sum(axis, keepdims=keepdims))
+    if not is_vector or ord not in (1, np.inf):
+        return NotImplemented
+    return getattr(abs(x.astype(FLOAT)), "sum" if ord == 1 else "max")(axis, keepdims=keepdims)
+
+
+def _diff(x: Any, *, axis: int = -1) -> Any:
+    before = (slice(None),) * normalize_axis_index(axis, x.ndim)
+    return (np.not_equal if x.dtype == bool else np.subtract)(x[(*before, slice(1, None))], x[(*before, slice(-1))])
+
+
+def _round(x: Any, decimals: int = 0) -> Any:
+    return np.rint(x * 10**decimals) / 10**decimals if x.dtype == FLOAT and decimals >= 0 else NotImplemented
+
+
+_VIEWS: list[Any] = [
+    *(np.transpose, np.swapaxes, np.moveaxis, np.matrix_transpose, np.expand_dims, np.squeeze, np.broadcast_to),
+    *(np.split, np.array_split, np.hsplit, np.vsplit, np.atleast_1d, np.atleast_2d, np.fliplr, np.flipud, np.rot90),
+    *(np.diagonal, sliding_window_view),
+]
+_PICKS: list[Any] = [np.take, np.take_along_axis, np.tile, np.roll, np.delete]
+
+RULES.update({
+    np.shape: lambda x: x.shape,
+    np.ndim: lambda x: x.ndim,
+    np.size: lambda x, axis=None: x.size if axis is None else x.shape[axis],
+    np.result_type: _result_type,
+    **{function: _viewing(function) for function in _VIEWS},
+    **{function: _picking(function) for function in _PICKS},
+    np.flip: lambda x, axis=None: _viewing(np.flip)(x, axis) if x.ndim else x[()],
+    np.reshape: _reshape,
+    np.ravel: _ravel,
+    np.astype: _astype,
+    np.copy: _copy,
+    np.full_like: _full_like,
+    np.ones_like: _filling(1),
+    np.zeros_like: _filling(0),
+    np.empty_like: _filling(0),
+    np.concatenate: _concatenate,
+    np.stack: _stack,
+    np.hstack: lambda arrays: _concatenate([*map(np.atleast_1d, arrays)], int(np.ndim(arrays[0]) > 1)),
+    np.vstack: lambda arrays: _concatenate([*map(np.atleast_2d, arrays)]),
+    np.pad: _pad,
+    np.repeat: _repeat,
+    np.where: _where,
+    np.clip: _clip,
+    np.tril: lambda x, k=0: _where(np.tril(np.ones(x.shape[-2:], bool), k), x, False),
+    np.triu: lambda x, k=0: _where(np.triu(np.ones(x.shape[-2:], bool), k), x, False),
+    np.round: _round,
+    np.around: _round,
+    np.diff: _diff,
+    np.dot: _dot,
+    np.tensordot: _tensordot,
+    np.outer: lambda a, b: np.ravel(a)[:, None] * np.ravel(b),
+    np.linalg.norm: _norm,
+    # The methods that differ from the functions of their names.
+    "reshape": lambda x, *sizes: _reshape(x, sizes[0] if len(sizes) == 1 else sizes),
+    "transpose": _viewing(np.ndarray.transpose),
+    "flatten": lambda x: x.copy().reshape(-1),
+    "fill": lambda x, value: x.__setitem__(..., value),
+})  # fmt: skip

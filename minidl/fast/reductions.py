@@ -1,0 +1,143 @@
+"""Sums, maxima and their relatives over any axes of a symbol."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from minidl.fast import elementwise, moves, products
+from minidl.fast.memory import FLOAT, offsets
+from minidl.fast.symbols import RULES, Symbol
+from minidl.fast.vectors import LANES
+from minidl.support.arguments import Shape
+
+
+def _column_sums(x: Any, rows: int) -> Symbol:
+    """A product with ones. Narrow rows are first summed several abreast, to fill the vectors."""
+    fit = max(1, products.FLAT_VECTORS * LANES // (x.size // rows)) if rows > 256 else 1
+    abreast = math.gcd(rows, 2 ** int(math.log2(fit)))
+    for count in (rows // abreast, abreast) if 1 < abreast < rows else (rows,):
+        x = Symbol(x.tape, x.tape.symbol(1).place, (1, count), (0, 0)) @ _as_matrix(x, count)
+    return x
+
+
+def _as_matrix(x: Symbol, rows: int) -> Symbol:
+    return Symbol(x.tape, x.plain().place, (rows, x.size // rows))
+
+
+def _by_kernel(x: Any, axes: Shape, is_max: bool) -> Symbol:
+    """The sums or the maxima, in C order."""
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    count, result = math.prod(x.shape[axis] for axis in axes), x.tape.new([x.shape[axis] for axis in kept])
+    if is_max and not count:
+        raise ValueError("An empty array has no maximum or minimum.")
+    if count == 1 or not x.size:
+        result[...] = _as_matrix(x, x.size).reshape(result.shape) if x.size else 0
+    elif not is_max and axes == tuple(range(len(axes))):
+        return _column_sums(x, count)
+    elif (channels := math.prod(x.shape[axes[-1] + 1 :])) == 1:
+        kernel, rows = elementwise.row_maxima if is_max else elementwise.row_sums, x.transpose(*kept, *axes).plain()
+        x.tape.call(kernel, x.size, out=result, x=rows, rows=result.size, width=count)
+    else:
+        x, before = x.plain(), [axis for axis in kept if axis < axes[-1]]
+        starts, taps = (
+            offsets(*(tuple(each[i] for i in some) for each in (x.shape, x.strides))) for some in (before, axes)
+        )
+        x.tape.call(
+            moves.pool, x.size // 4,
+            out=result, x=x, starts=starts, windows=len(starts), taps=taps, size=count, channels=channels,
+            is_max=is_max,
+        )  # fmt: skip
+    return result
+
+
+def _flattened(x: Any, axes: Shape) -> Any:
+    """With these axes as one, which comes last."""
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    return x.transpose(*kept, *axes).reshape(*[x.shape[axis] for axis in kept], math.prod(x.shape[i] for i in axes))
+
+
+def _by_halves(ufunc: np.ufunc, x: Any, axes: Shape) -> Symbol:
+    x = _flattened(x, axes)
+    while (count := x.shape[-1]) != 1:
+        if count % 2 or not count:
+            x = np.concatenate([x, np.full_like(x, ufunc.identity, shape=(*x.shape[:-1], 1))], axis=-1)
+        else:
+            x = ufunc(x[..., : count // 2], x[..., count // 2 :])
+    return x.copy()
+
+
+def _reduction(reduce: Callable[[Any, Shape], Symbol], dtype_for: Callable[[Any], Any]) -> Callable[..., Any]:
+    """The rule of a function that `reduce` works out in float32, and whose result has `dtype_for(x.dtype)`."""
+
+    def rule(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+        if dtype is not None and np.dtype(dtype) != FLOAT:
+            return NotImplemented
+        axes = tuple(sorted(normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)))
+        shape = tuple(1 if i in axes else size for i, size in enumerate(x.shape) if keepdims or i not in axes)
+        values = reduce(x.as_dtype(FLOAT), axes).plain()
+        result = Symbol(x.tape, values.place, shape, None, np.dtype(dtype or dtype_for(x.dtype)))
+        result.is_scalar = not shape
+        return result
+
+    return rule
+
+
+def _count(x: Any, axes: Shape) -> int:
+    return math.prod(x.shape[axis] for axis in axes)
+
+
+def _var(x: Any, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Any:
+    def variance(x: Any, axes: Shape) -> Symbol:
+        return _sum(np.square(x - x.mean(axes, keepdims=True)), axes) / max(_count(x, axes) - ddof, 0)
+
+    return _reduction(variance, lambda _: FLOAT)(x, axis, keepdims=keepdims)
+
+
+def _first_largest(x: Any, axes: Shape) -> Symbol:
+    rows = _flattened(x, axes)
+    wins = (rows == rows.max(axis=-1, keepdims=True)) | np.isnan(rows)
+    return np.where(wins, np.arange(rows.shape[-1]), np.inf).min(axis=-1)
+
+
+def _running(ufunc: np.ufunc, x: Any, axis: int | None = None) -> Any:
+    """After each round, a value has taken in twice as many of those before it."""
+    result = (x.ravel() if axis is None else x).astype(x.dtype if ufunc.identity is None else _widened(x.dtype))
+    along, reach = np.moveaxis(result, axis or 0, 0), 1
+    while reach < len(along):
+        ufunc(along[reach:], along[:-reach], out=along[reach:])
+        reach *= 2
+    return result
+
+
+def _widened(dtype: np.dtype) -> Any:
+    return FLOAT if dtype == FLOAT else int
+
+
+_sum, _max = (functools.partial(_by_kernel, is_max=is_max) for is_max in (False, True))
+RULES.update({
+    np.sum: _reduction(_sum, _widened),
+    np.prod: _reduction(functools.partial(_by_halves, np.multiply), _widened),
+    np.mean: _reduction(lambda x, axes: _sum(x, axes) / _count(x, axes), lambda _: FLOAT),
+    np.var: _var,
+    np.std: lambda x, axis=None, *, ddof=0, keepdims=False: np.sqrt(_var(x, axis, ddof=ddof, keepdims=keepdims)),
+    np.max: _reduction(_max, np.dtype),
+    np.min: _reduction(lambda x, axes: -_max(-x, axes), np.dtype),
+    np.any: _reduction(lambda x, axes: _sum(abs(x), axes) != 0, lambda _: bool),
+    np.all: _reduction(lambda x, axes: _sum(x == 0, axes) == 0, lambda _: bool),
+    np.count_nonzero: _reduction(lambda x, axes: _sum(x != 0, axes), lambda _: int),
+    np.argmax: _reduction(_first_largest, lambda _: int),
+    np.argmin: _reduction(lambda x, axes: _first_largest(-x, axes), lambda _: int),
+    np.cumsum: functools.partial(_running, np.add),
+    np.cumprod: functools.partial(_running, np.multiply),
+    np.logaddexp.reduce: lambda x, axis=0, keepdims=False: (
+        _reduction(functools.partial(_by_halves, np.logaddexp), lambda _: FLOAT)(x, axis, keepdims=keepdims)
+    ),
+})  # fmt: skip
+RULES.update({np.amax: RULES[np.max], np.amin: RULES[np.min]})
+for _ufunc, _function in [(np.add, np.sum), (np.multiply, np.prod), (np.maximum, np.max), (np.minimum, np.min)]:
+    RULES[_ufunc.reduce] = lambda x, axis=0, keepdims=False, reduce=_function: reduce(x, axis, keepdims=keepdims)
+    RULES[_ufunc.accumulate] = lambda x, axis=0, ufunc=_ufunc: _running(ufunc, x, axis)

@@ -1,0 +1,164 @@
+"""NumPy's element-wise functions on symbols: the formula kernel's own operations, and rules for the rest."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from minidl.fast.elementwise import OPERATIONS
+from minidl.fast.matrices import matmul
+from minidl.fast.memory import FLOAT
+from minidl.fast.symbols import RULES, PerStep, Symbol, TraceError, held_as, tape_of
+
+if TYPE_CHECKING:
+    from minidl.fast.tape import Tape
+
+_broadcast_shapes = functools.lru_cache(1024)(np.broadcast_shapes)
+
+
+def operation(name: str, *inputs: Any) -> Symbol:
+    """One operation of the kernel, into a new float32 symbol."""
+    tape = tape_of(*inputs)
+    symbols = [*map(tape.symbol, inputs)]
+    result = tape.new(_broadcast_shapes(*[each.shape for each in symbols]))
+    tape.operate(name, result, symbols)
+    return result
+
+
+def choose(test: Symbol, x: Any, y: Any) -> Symbol:
+    """`np.where`. The side that is not chosen becomes zero bits, so a NaN there does no harm."""
+    if isinstance(y, int | float) and y == 0:
+        return operation("only_where", test, x)
+    if isinstance(x, int | float) and x == 0:
+        return operation("unless", test, y)
+    return operation("either", operation("only_where", test, x), operation("unless", test, y))
+
+
+def _power(x: Any, y: Any) -> Any:
+    n: Any = y.place.buffer.number if y.ndim == 0 else None
+    if n in (0.5, -0.5):
+        return np.sqrt(x) ** (2 * n)
+    if n not in range(-4, 9):
+        return operation("power", x, y)
+    if n <= 0:
+        return (1 / x) ** -n if n else np.ones_like(x)
+    return x * 1 if n == 1 else x ** (n - 1) * x if n % 2 else np.square(x ** (n // 2))
+
+
+def _log1p(x: Symbol) -> Symbol:
+    rounded = 1 + x
+    lost = (x - (rounded - 1)) / rounded  # what the rounding took, to first order; NaN at -1 and at infinity
+    return np.log(rounded) + choose(lost == lost, lost, 0)
+
+
+def _logaddexp(x: Symbol, y: Symbol) -> Symbol:
+    return np.maximum(x, y) + np.log1p(np.exp(-abs(choose(x == y, 0, x - y))))
+
+
+def _divmod(x: Any, y: Any) -> tuple[Any, Any]:
+    rest = np.fmod(x, y)  # with the sign of x, where Python's has that of y
+    is_short = np.sign(rest) * np.sign(y) < 0
+    return choose(y == 0, x / y, np.rint((x - rest) / y - is_short)), rest + choose(is_short, y, 0)
+
+
+def _truth(x: Symbol) -> Symbol:
+    return x if x.dtype == bool else x != 0
+
+
+#: The rules take and give float32 symbols, whatever NumPy's dtypes are.
+DERIVED: dict[str, Callable[..., Any]] = {
+    "positive": lambda x: x * 1,
+    "negative": lambda x: x * -1,
+    "reciprocal": lambda x: 1 / x,
+    "square": lambda x: x * x,
+    "fabs": abs,
+    "power": _power,
+    "float_power": _power,
+    "cbrt": lambda x: np.sign(x) * abs(x) ** (1 / 3),
+    "exp2": lambda x: 2**x,
+    "floor_divide": lambda x, y: _divmod(x, y)[0],
+    "remainder": lambda x, y: _divmod(x, y)[1],
+    "log1p": _log1p,
+    "logaddexp": _logaddexp,
+    "ceil": lambda x: -np.floor(-x),
+    "trunc": lambda x: np.sign(x) * np.floor(abs(x)),
+    "less": lambda x, y: y > x,
+    "less_equal": lambda x, y: y >= x,
+    "isnan": lambda x: x != x,
+    "isinf": lambda x: abs(x) == math.inf,
+    "isfinite": lambda x: abs(x) < math.inf,
+    "logical_not": lambda x: x == 0,
+    "matmul": matmul,
+}
+#: The operation that each of these is on values that are 0 or 1.
+LOGICAL = {"and": "multiply", "or": "maximum", "xor": "not_equal"}
+ON_BOOLEANS = {
+    "add": "logical_or",
+    "invert": "logical_not",
+    **{f"bitwise_{each}": f"logical_{each}" for each in LOGICAL},
+}
+# Programs count on these being exact beyond 2**24, or they round otherwise than on floats.
+NOT_ON_INTEGERS = "remainder", "fmod", "floor_divide", "reciprocal"
+
+
+def kind_of(value: Any) -> Any:
+    """What NumPy's type promotion sees of a value. A number of Python adapts to the other side."""
+    if isinstance(value, PerStep):
+        return float
+    return (
+        type(value)
+        if type(value) in (int, float)
+        else value.dtype
+        if isinstance(value, Symbol)
+        else np.asarray(value).dtype
+    )
+
+
+@functools.cache
+def _result_dtype(ufunc: np.ufunc, *kinds: Any) -> np.dtype:
+    return held_as(ufunc.resolve_dtypes((*kinds, None))[-1])
+
+
+def _apply(tape: Tape, ufunc: np.ufunc, inputs: Any, out: Any = None, **options: Any) -> Symbol:
+    name, target = ufunc.__name__, out and out[0]
+    if options or ufunc.nout != 1:
+        raise TraceError(f"np.{name}" + "".join(f" with {option}=" for option in options))
+    if not isinstance(target, Symbol | None):
+        raise TraceError("changing a plain array in place (+=, out=)")
+    symbols = [*map(tape.symbol, inputs)]
+    dtype = _result_dtype(ufunc, *map(kind_of, inputs))
+    name = ON_BOOLEANS.get(name, name) if dtype.kind == "b" else name
+    if dtype.kind == "i" and (
+        name in NOT_ON_INTEGERS or (name == "power" and (symbols[1].place.buffer.number or -1) < 0)
+    ):
+        raise TraceError(f"np.{name} of integers")
+    if target is not None and target.is_scalar:
+        target = None
+    if target is not None and not np.can_cast(dtype, target.dtype, "same_kind"):
+        raise TypeError(f"The result of np.{name} is {dtype}, which does not go into an array of {target.dtype}.")
+
+    if logical := LOGICAL.get(name.removeprefix("logical_")):
+        name, symbols = logical, [*map(_truth, symbols)]
+    if name in DERIVED:
+        result = DERIVED[name](*[each.as_dtype(FLOAT) for each in symbols])
+        result = result != 0 if name == "matmul" and dtype.kind == "b" else result
+    elif name not in OPERATIONS:
+        raise TraceError(f"np.{name}")
+    elif target is None:
+        result = operation(name, *symbols)
+    else:
+        tape.operate(name, target, symbols)
+        return target
+    if target is not None:
+        tape.operate("copy", target, [result])
+        return target
+    result = result.as_dtype(dtype)
+    result.is_scalar = not result.shape
+    return result
+
+
+RULES[np.ufunc] = _apply
