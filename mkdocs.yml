@@ -13,6 +13,9 @@ nav:
       - Backpropagation: backpropagation.md
       - What fit does: fit.md
       - Automatic differentiation: autodiff.md
+      - Convolution: convolution.md
+      - Recurrence: recurrence.md
+      - Attention: attention.md
       - The two source networks: source-networks.md
   - Use:
       - Training: training.md

@@ -35,6 +35,11 @@ def normal(shape: Shape, rng: np.random.Generator) -> np.ndarray:
     return rng.standard_normal(shape)
 
 
+def small_normal(shape: Shape, rng: np.random.Generator) -> np.ndarray:
+    """Normal with mean 0 and standard deviation 0.02. The default for embeddings."""
+    return rng.normal(0, 0.02, shape)
+
+
 def glorot_uniform(shape: Shape, rng: np.random.Generator) -> np.ndarray:
     r"""Uniform within $\pm\sqrt{6 / (\text{fan in} + \text{fan out})}$. The default for weights."""
     fan_in, fan_out = math.prod(shape[:-1]), math.prod(shape[:-2]) * shape[-1]
@@ -52,7 +57,17 @@ def lecun_normal(shape: Shape, rng: np.random.Generator) -> np.ndarray:
     return rng.normal(0, math.sqrt(1 / math.prod(shape[:-1])), shape)
 
 
-_BY_NAME = {f.__name__: f for f in (zeros, ones, normal, glorot_uniform, he_normal, lecun_normal)}
+def orthogonal(shape: Shape, rng: np.random.Generator) -> np.ndarray:
+    """A random matrix with orthonormal rows, or columns if those are fewer. The default for recurrent weights."""
+    rows, columns = math.prod(shape[:-1]), shape[-1]
+    q, r = np.linalg.qr(rng.standard_normal((max(rows, columns), min(rows, columns))))
+    q *= np.sign(r.diagonal())  # or the factorisation's own choice of signs would bias it
+    return (q if rows > columns else q.T).reshape(shape)
+
+
+_BY_NAME = {
+    f.__name__: f for f in (zeros, ones, normal, small_normal, glorot_uniform, he_normal, lecun_normal, orthogonal)
+}
 
 
 def checked(init: Initializer) -> Initializer:

@@ -160,7 +160,9 @@ class Sequential(Trainee):
         """Each layer's output for `x`, as in `predict`."""
         outputs, ctx = [intake.inputs(self, x).for_layers()], Context(rng=0)
         for position, layer in enumerate(self.layers):
-            outputs.append(np.array(layer.forward(outputs[-1], ctx.child(position, layer)), order="C"))
+            child = ctx.child(position, layer)
+            outputs.append(np.array(layer.forward(outputs[-1], child), order="C"))
+            ctx.real_steps = child.real_steps
         return [output.astype(self.dtype, copy=False) for output in outputs[1:]]
 
     def gradients(

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import minidl
 from minidl import Conv2D, Dense, Flatten, Layer, Loss, Sequential, Tanh
+from minidl.layers.containers import ends_padded
 
 
 def public(base):
@@ -24,6 +25,11 @@ LAYERS, LOSSES = public(Layer), public(Loss)
 SEEDS = st.integers(0, 2**32 - 1)
 SIZES = st.integers(1, 5) | st.sampled_from([8, 9, 17])  # to both sides of a vector register's width
 PAIRS = st.integers(1, 3) | st.tuples(st.integers(1, 4), st.integers(1, 4))
+ANY_LAYER = st.deferred(lambda: st.sampled_from(LAYERS).flatmap(instances))
+#: Any two of these give outputs that can be joined. Random layers seldom do.
+SHAPE_KEEPING = st.deferred(lambda: st.sampled_from([Tanh, minidl.LayerNorm, minidl.Dropout]).flatmap(instances))
+BRANCHES = SHAPE_KEEPING | st.lists(SHAPE_KEEPING, max_size=2) | ANY_LAYER
+#: By the name of an argument, or by `Class.name` where a class gives it another meaning.
 BY_NAME = {
     "units": SIZES,
     "filters": SIZES,
@@ -31,14 +37,28 @@ BY_NAME = {
     "kernel_size": PAIRS,
     "size": PAIRS,
     "stride": PAIRS,
-    "padding": st.sampled_from(["valid", "same"]),
+    "padding": st.sampled_from(["valid", "same", 1, (0, 2)]),
+    "Conv1D.padding": st.sampled_from(["valid", "same", "causal", 1, 3]),
+    "MaxPool1D.padding": st.sampled_from(["valid", "same", "causal", 1]),
+    "Embedding.padding": st.sampled_from([None, None, 0, 1]),
+    "Embedding.size": SIZES,
+    **dict.fromkeys(["Conv1D.kernel_size", "Conv1D.stride", "MaxPool1D.size", "MaxPool1D.stride"], st.integers(1, 4)),
+    **dict.fromkeys(["return_sequences", "reverse", "causal"], st.booleans()),
+    "heads": st.integers(1, 3),
+    "dropout": st.sampled_from([0.0, 0.3]),
+    "length": st.integers(5, 9),
+    "index": st.sampled_from([0, -1, slice(1, None), slice(None, None, -2), [0], [1, 0, -1, 1]]),
+    "axis": st.sampled_from([-1, 1, 2]),
+    "branches": st.lists(BRANCHES, min_size=1, max_size=3),
+    "merge": st.sampled_from(["concat", "add", "multiply"]),
+    "shortcut": st.none() | BRANCHES,
     "shape": st.sampled_from([-1, (-1, 1), (2, -1), (1, -1, 2)]),
     "pixels": st.integers(0, 2),
     "rate": st.sampled_from([0.3, 0.0, 0.6]),
     "slope": st.sampled_from([0.2, 0.0, 0.01]),
     "eps": st.sampled_from([1e-2, 0.5]),
     "lr_scale": st.sampled_from([1.0, 0.5, 0.0]),
-    "layers": st.deferred(lambda: st.lists(st.sampled_from(LAYERS).flatmap(instances), min_size=1, max_size=2)),
+    "layers": st.lists(SHAPE_KEEPING | ANY_LAYER, min_size=1, max_size=2),
     "delta": st.sampled_from([0.3, 1.0, 2.5]),
     "label_smoothing": st.sampled_from([0.0, 0.2]),
     "class_weight": st.sampled_from([None, {0: 3.0}, {0: 0.5, 1: 2.0}]),
@@ -52,11 +72,14 @@ def instances(draw, cls):
     """An instance of a layer or loss class, with random settings."""
     settings = {}
     for name, argument in inspect.signature(cls, eval_str=True).parameters.items():
-        if name in BY_NAME:
-            settings[name] = draw(SIZES if argument.annotation is int and name == "size" else BY_NAME[name])
+        if (values := BY_NAME.get(f"{cls.__name__}.{name}", BY_NAME.get(name))) is not None:
+            settings[name] = draw(values)
         else:
             assert argument.default is not argument.empty, f"Add {name!r}, of {cls.__name__}, to BY_NAME."
-    return cls(**settings)
+    try:
+        return cls(**settings)
+    except ValueError:  # settings that do not go together, such as a pool's size and a margin as wide
+        reject()
 
 
 def randomize(layer, rng):
@@ -75,9 +98,7 @@ def fitted(layers, shape, rng):
         model.build_for(shape)
     except ValueError:
         return None
-    # Indices can only come first: no other layer gives whole numbers.
-    leaves = [layer for layer in model.walk() if not hasattr(layer, "layers")]
-    if any(layer.takes_indices for layer in leaves[1:]):
+    if not model.checks_all_indices:  # indices can only come from the input: no layer gives whole numbers
         return None
     randomize(model, rng)
     return model
@@ -90,6 +111,21 @@ def in_float32(model):
         vars(layer)["dtype"] = None
     twin.prepare(twin.input_shape, twin.rng, np.float32)
     return twin
+
+
+def indices_for(model, shape, rng):
+    """Indices that each table of the model has, with some padding at the ends of the rows if it has any."""
+    tables = [layer for layer in model.walk() if isinstance(layer, minidl.Embedding)]
+    paddings = sorted({table.padding for table in tables} - {None})
+    x = rng.choice(sorted(set(range(min(table.count for table in tables))) - set(paddings)) or paddings, shape)
+    for row in x.reshape(len(x), -1) if paddings else ():
+        start, stop = np.sort(rng.integers(len(row) + 1, size=2))
+        row[:start] = row[stop:] = paddings[0]
+    try:
+        model.check_input(x)
+    except ValueError:  # such as padding that a Select has put in the middle
+        reject()
+    return x
 
 
 @dataclass
@@ -120,7 +156,7 @@ def cases(draw, stacks, ties=True):
         reject()
     shape = (draw(st.integers(3, 6)), *model.input_shape)
     if model.takes_indices:
-        x = rng.integers(next(each.count for each in model.walk() if hasattr(each, "count")), size=shape)
+        x = indices_for(model, shape, rng)
     elif ties and draw(st.booleans()):
         x = rng.integers(-1, 3, shape)  # tied maxima, and zeros for ReLU's kink
     else:
@@ -142,7 +178,8 @@ def sandwiched(case):
         before = [Conv2D(shape[-1], 2, padding="same")]
     else:
         before = [Flatten(), Dense(int(np.prod(shape))), minidl.Reshape(shape)]
-    layers = [*before, *case.model, Flatten(), Dense(4), Tanh(), Dense(3)]
+    summary = minidl.GlobalAvgPool1D() if ends_padded(case.model) else Flatten()
+    layers = [*before, *case.model, summary, Dense(4), Tanh(), Dense(3)]
     model = Sequential(layers, input_shape=shape, dtype="float64", seed=case.seed)
     for layer in before:
         randomize(layer, rng)
@@ -190,3 +227,37 @@ def assert_close(got, expected, tolerance):
         assert np.shape(ours) == np.shape(theirs)
         atol = tolerance * max(1, np.abs(theirs).max())
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=atol, equal_nan=False, err_msg=f"array {i}")
+
+
+@st.composite
+def sequence_stacks(draw, *, summarised=False, keeps_steps=False, causal=False, depth=0):
+    """Layers that take sequences of four features to others, or if `summarised` to one vector each."""
+    keeps_steps, small = keeps_steps or causal, st.integers(1, 4)
+    reverse, recurrent = st.just(False) if causal else st.booleans(), [minidl.RNN, minidl.GRU, minidl.LSTM]
+    paddings = ["causal"] if causal else ["same", "causal"] if keeps_steps else ["same", "causal", "valid", 0, 1]
+    window = {"stride": st.just(1) if keeps_steps else st.integers(1, 3), "padding": st.sampled_from(paddings)}
+    four, yes = st.just(4), st.just(True)
+    kinds = [
+        st.builds(minidl.Conv1D, four, small, **window),
+        st.builds(minidl.MaxPool1D, st.integers(2, 3), **window),
+        st.builds(minidl.SelfAttention, st.sampled_from([1, 2]), causal=yes if causal else st.booleans()),
+        st.one_of(st.builds(cls, four, return_sequences=yes, reverse=reverse) for cls in recurrent),
+        st.builds(minidl.PositionEmbedding, st.just(20)),
+        st.builds(Dense, four) | st.builds(minidl.LayerNorm, eps=st.just(0.1)) | st.builds(Tanh),
+    ]
+    if depth < 2:
+        inner = sequence_stacks(keeps_steps=True, causal=causal, depth=depth + 1)
+        kinds += [
+            st.builds(
+                Sequential, sequence_stacks(keeps_steps=keeps_steps, causal=causal, depth=2), dtype=st.just("float64")
+            ),
+            st.builds(minidl.Residual, inner, shortcut=st.none() | inner),
+            st.builds(minidl.Parallel, st.tuples(inner, inner | st.just([])), merge=st.just("multiply")),
+        ]
+    layers = draw(st.lists(st.sampled_from(kinds).flatmap(lambda kind: kind), min_size=1, max_size=2 if depth else 3))
+    if summarised:
+        last = st.builds(minidl.GlobalAvgPool1D) | st.one_of(
+            st.builds(cls, small, reverse=reverse) for cls in recurrent
+        )
+        layers.append(draw(last | st.builds(minidl.Parallel, st.tuples(last, last))))
+    return layers

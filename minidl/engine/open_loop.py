@@ -15,7 +15,7 @@ from minidl.support.threads import blas_threads_for
 def forward(model: Model, x: Any, ctx: Context) -> np.ndarray:
     """The outputs."""
     data = intake.inputs(model, x)
-    ctx.forward_passes += 1
+    ctx.forward_passes, ctx.real_steps = ctx.forward_passes + 1, None
     ctx.largest_product = len(data) * max((np.size(each.value) for each in model.state()), default=0)
     with blas_threads_for(ctx.largest_product):
         return Chain.forward(model, data.for_layers(), ctx)
@@ -42,6 +42,6 @@ def backward(model: Model, grad: np.ndarray, ctx: Context) -> np.ndarray:
 def _unsaturate(last: Layer, ctx: Context) -> None:
     """Move final probabilities off 0 and 1 as the loss did, or the outputs that are most wrong would teach nothing."""
     while isinstance(last, Model) and last.layers:
-        last, ctx = last.layers[-1], ctx.child(len(last.layers) - 1, last.layers[-1])
+        ctx, last = ctx.child(len(last.layers) - 1, last.layers[-1]), last.layers[-1]
     if type(last) in (Sigmoid, Softmax) and hasattr(ctx, "y"):
         ctx.y = inside(ctx.y)

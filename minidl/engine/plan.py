@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from minidl.engine import rewrites
 from minidl.layers import Context, Layer, Parameter
-from minidl.layers.containers import Chain, output_sizes
+from minidl.layers.containers import Chain, ends_padded, values_per_row
 from minidl.losses import Loss
 from minidl.losses.probabilities import LogLoss
 from minidl.support import Shape, substituted
@@ -58,13 +57,14 @@ class Plan:
         self.reads_values = isinstance(self.loss, LogLoss) and not self.loss.from_logits
         self.traceable = all(part.traceable for part in self.parts) and model.checks_all_indices
         #: Roughly how many values a row takes up on its way through.
-        self.row_values = math.prod(task.input_shape) + sum(output_sizes(layers, task.input_shape))
+        self.row_values = values_per_row(layers, task.input_shape)
 
     def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
         """The outputs: logits, if the last activation was joined with the loss."""
         learning_ctx = ctx.child("learning", self.learning)
         ctx.needs_backward, learning_ctx.needs_input_grad = False, False
-        return self.learning.forward(self.fixed.forward(x, ctx), learning_ctx)
+        x, learning_ctx.real_steps = self.fixed.forward(x, ctx), ctx.real_steps
+        return self.learning.forward(x, learning_ctx)
 
     def measure(self, outputs: np.ndarray, targets: np.ndarray, shares: Any = None) -> tuple[np.ndarray, np.ndarray]:
         """Each row's loss, and the gradient of the batch's, of which each row has its share."""
@@ -97,6 +97,8 @@ class Plan:
         if count == 0 or (count == len(layers) and self.loss is None):
             return None
         front, rest = Chain(layers[:count]), Chain([*layers[count:], *filter(None, [self.head])])
+        if ends_padded(front, frozen=True):  # which steps are padding would be lost between the two
+            return None
         between = Task(front.output_shape(self.task.input_shape), with_outputs=self.task.with_outputs)
         return Plan(front, Task(self.task.input_shape)), Plan(rest, between, self._given_loss)
 

@@ -7,6 +7,8 @@ import numpy as np
 from minidl import ops
 from minidl.layers import GELU, Context, Dense, Layer, LeakyReLU, MaxPool2D, Parameter, ReLU, Sigmoid, Softmax, Tanh
 from minidl.layers.containers import Chain
+from minidl.layers.conv import Conv2D
+from minidl.layers.pooling import MaxPool1D, Pool2D
 from minidl.layers.windows import Windowed
 from minidl.losses import Loss
 from minidl.losses.probabilities import LogLoss
@@ -65,7 +67,7 @@ def skip_centring(layers: list[Layer]) -> None:
 def pool_before_relu(layers: list[Layer]) -> None:
     """The two commute, and pooling first leaves ReLU a fraction of the values."""
     for i in range(len(layers) - 1):
-        if type(layers[i]) is ReLU and type(layers[i + 1]) is MaxPool2D:
+        if type(layers[i]) is ReLU and type(layers[i + 1]) in (MaxPool1D, MaxPool2D):
             layers[i], layers[i + 1] = layers[i + 1], layers[i]
 
 
@@ -93,7 +95,8 @@ def crop_unread_pixels(layers: list[Layer], input_shape: Shape) -> None:
     windows: list[Windowed] = []
     shape = input_shape
     for layer in layers:
-        if isinstance(layer, Windowed) and layer.padding == "valid" and not overrides(layer, "forward", "padded"):
+        is_plain = not overrides(layer, "forward", "padded")
+        if isinstance(layer, Conv2D | Pool2D) and layer.padding == "valid" and is_plain:
             windows.append(layer)
             shape = layer.output_shape(shape)
         elif type(layer) not in ELEMENTWISE:

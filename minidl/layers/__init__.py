@@ -1,20 +1,23 @@
 """The layers. Each is one class, with its derivative beside its forward pass."""
 
 from minidl.layers.activations import GELU, LeakyReLU, ReLU, Sigmoid, Softmax, Tanh
+from minidl.layers.attention import SelfAttention
 from minidl.layers.base import Layer
-from minidl.layers.containers import Residual
+from minidl.layers.branches import Parallel, Residual
 from minidl.layers.context import Context
-from minidl.layers.conv import Conv2D
+from minidl.layers.conv import Conv1D, Conv2D, ConvTranspose2D
 from minidl.layers.dense import Dense
-from minidl.layers.embedding import Embedding
-from minidl.layers.noise import Dropout, RandomShift
+from minidl.layers.embedding import Embedding, PositionEmbedding
+from minidl.layers.noise import Dropout, RandomFlip, RandomShift
 from minidl.layers.normalization import BatchNorm, LayerNorm, Standardize
 from minidl.layers.parameter import Parameter
-from minidl.layers.pooling import AvgPool2D, GlobalAvgPool2D, MaxPool2D
-from minidl.layers.shapes import Flatten, Reshape
+from minidl.layers.pooling import AvgPool2D, GlobalAvgPool1D, GlobalAvgPool2D, MaxPool1D, MaxPool2D, Upsample2D
+from minidl.layers.recurrent import GRU, LSTM, RNN
+from minidl.layers.shapes import Flatten, Reshape, Select
 
 __all__ = [
-    "GELU", "AvgPool2D", "BatchNorm", "Context", "Conv2D", "Dense", "Dropout", "Embedding", "Flatten",
-    "GlobalAvgPool2D", "Layer", "LayerNorm", "LeakyReLU", "MaxPool2D", "Parameter", "RandomShift", "ReLU", "Reshape",
-    "Residual", "Sigmoid", "Softmax", "Standardize", "Tanh",
+    "GELU", "GRU", "LSTM", "RNN", "AvgPool2D", "BatchNorm", "Context", "Conv1D", "Conv2D", "ConvTranspose2D", "Dense",
+    "Dropout", "Embedding", "Flatten", "GlobalAvgPool1D", "GlobalAvgPool2D", "Layer", "LayerNorm", "LeakyReLU",
+    "MaxPool1D", "MaxPool2D", "Parallel", "Parameter", "PositionEmbedding", "RandomFlip", "RandomShift", "ReLU",
+    "Reshape", "Residual", "Select", "SelfAttention", "Sigmoid", "Softmax", "Standardize", "Tanh", "Upsample2D",
 ]  # fmt: skip

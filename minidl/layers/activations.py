@@ -6,14 +6,13 @@ import numpy as np
 
 from minidl.layers.base import Layer
 from minidl.layers.context import Context
-from minidl.support.arguments import Shape, real
-from minidl.support.configurable import overrides
+from minidl.support import Shape, overrides, real
 
 
 class ShapeKeeping(Layer):
     """A layer whose output has the shape of its input, row by row."""
 
-    rowwise = traceable = True
+    rowwise = traceable = stepwise = True
 
     def output_shape(self, input_shape: Shape) -> Shape:
         return super().output_shape(input_shape) if overrides(self, "forward") else input_shape

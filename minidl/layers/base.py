@@ -11,8 +11,7 @@ from numpy.typing import DTypeLike
 from minidl.layers import derived, inner
 from minidl.layers.context import Context
 from minidl.layers.parameter import Parameter
-from minidl.support.arguments import Shape, real
-from minidl.support.configurable import Configurable, is_ours
+from minidl.support import Configurable, Shape, is_ours, real
 
 
 class Layer(Configurable):
@@ -44,7 +43,7 @@ class Layer(Configurable):
     rowwise: bool = False
     #: Whether it has no side effects and draws only from `ctx`, so that one run can be recorded and replayed.
     traceable: bool = False
-    #: Whether each step of `(n, steps, features)` is treated on its own.
+    #: Whether padded steps cannot affect real ones: it treats each step by itself, or reads `ctx.real_steps`.
     stepwise: bool = False
     #: Whether rows are mixed in training unless the layer is frozen, although it is `rowwise` otherwise.
     uses_batch_statistics: ClassVar[bool] = False

@@ -10,57 +10,128 @@ from numpy.typing import DTypeLike
 
 from minidl.layers.base import Layer
 from minidl.layers.context import Context
-from minidl.layers.shapes import Flatten, Reshape
-from minidl.support.arguments import Shape, instance, real
-from minidl.support.budget import size_guard
-from minidl.support.configurable import overrides
+from minidl.layers.embedding import Embedding
+from minidl.layers.shapes import Flatten, Rearranging, Reshape
+from minidl.layers.steps import AlongSteps
+from minidl.support import Shape, instance, is_ours, overrides, real, size_guard
+
+Path = tuple[Layer, ...]
 
 
-class Chain(Layer):
+# --8<-- [start:chain]
+def forward_along(layers: Path, x: np.ndarray, ctx: Context) -> np.ndarray:
+    for position, layer in enumerate(layers):
+        child = ctx.child(position, layer)
+        child.real_steps = ctx.real_steps
+        x = layer.forward(x, child)
+        ctx.real_steps = child.real_steps
+    return x
+
+
+def backward_along(layers: Path, grad: np.ndarray, ctx: Context) -> np.ndarray:
+    for position in reversed(range(len(layers))):
+        child = ctx.child(position, layers[position])
+        child.needs_input_grad = ctx.needs_input_grad or position > 0
+        grad = layers[position].backward(grad, child)
+    return grad
+
+
+# --8<-- [end:chain]
+
+
+def as_path(layers: Iterable[Layer], owner: str) -> Path:
+    """A user's list of layers, checked. A model stays whole, although it can be iterated over."""
+    if not isinstance(layers, Iterable):
+        raise ValueError(f"Give the layers as a list: {owner}([{layers!r}]).")
+    listed = [layers] if isinstance(layers, Layer) else layers
+    return tuple(instance(f"Layer {i}", layer, Layer) for i, layer in enumerate(listed))
+
+
+class Container(Layer):
+    """Sends its input along one or more paths of layers. All but the two passes follows from those paths."""
+
+    rowwise = traceable = stepwise = True
+    #: Whether it does nothing but apply its layers one after another.
+    applies_in_turn = False
+
+    def paths(self) -> Iterable[Path]:
+        """The layers of each path, in the order in which they are applied."""
+        raise NotImplementedError
+
+    def joined_shape(self, shapes: list[Shape]) -> Shape:
+        """The shape of an output row, given that at the end of each path."""
+        raise NotImplementedError
+
+    @property
+    def takes_indices(self) -> bool:  # type: ignore[override]
+        return any(layer.takes_indices for path in self.paths() for layer in path)
+
+    def check_input(self, x: np.ndarray) -> None:
+        for path in self.paths():
+            movers, rest = _split_at_arithmetic(path)
+            if rest and type(rest[0]).check_input is not Layer.check_input:
+                rest[0].check_input(forward_along(movers, x, Context()) if movers else x)
+
+    @property
+    def checks_all_indices(self) -> bool:
+        """Whether `check_input` sees every index that a layer inside will be given."""
+        if overrides(self, "forward"):
+            return not _holds_indices(self)
+        rests = [rest for path in self.paths() if (rest := _split_at_arithmetic(path)[1])]
+        return all(
+            (first.checks_all_indices if isinstance(first, Container) else not _holds_indices(first))
+            and not any(layer.takes_indices or _holds_indices(layer) for layer in later)
+            for first, *later in rests
+        )
+
+    def prepare(self, input_shape: Shape, rng: np.random.Generator, dtype: DTypeLike | None = None) -> Shape:
+        if not self.built:
+            self.build(input_shape, rng)
+        for path in self.paths():
+            shape = input_shape
+            for layer in path:
+                shape = layer.prepare(shape, rng, dtype)
+                if guard := size_guard.get():
+                    guard("output", math.prod(shape))
+        self.built = True
+        ends_padded(self)
+        return super().prepare(input_shape, rng, dtype)
+
+    def output_shape(self, input_shape: Shape) -> Shape:
+        if overrides(self, "forward"):
+            return super().output_shape(input_shape)
+        shapes = []
+        for path in self.paths():
+            shapes.append(input_shape)
+            for layer in path:
+                shapes[-1] = layer.output_shape(shapes[-1])
+        return self.joined_shape(shapes)
+
+
+class Chain(Container):
     """Layers applied one after another. Its `backward` is the chain rule."""
 
-    rowwise = traceable = True
     #: Whether it stands for a part of another model.
     is_slice = False
 
     def __init__(self, layers: Iterable[Layer], *, lr_scale: float = 1.0) -> None:
-        if isinstance(layers, Chain):
-            layers = [layers]
-        if not isinstance(layers, Iterable):
-            raise ValueError(f"Give the layers as a list: {type(self).__name__}([{layers!r}]).")
-        self.layers = tuple(instance(f"Layer {i}", layer, Layer) for i, layer in enumerate(layers))
-        self.lr_scale = real("lr_scale", lr_scale)
+        self.layers, self.lr_scale = as_path(layers, type(self).__name__), real("lr_scale", lr_scale)
 
-    # --8<-- [start:chain]
     def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
-        for position, layer in enumerate(self.layers):
-            x = layer.forward(x, ctx.child(position, layer))
-        return x
+        return forward_along(self.layers, x, ctx)
 
     def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
-        for position in reversed(range(len(self.layers))):
-            layer = self.layers[position]
-            child = ctx.child(position, layer)
-            child.needs_input_grad = ctx.needs_input_grad or position > 0
-            grad = layer.backward(grad, child)
-        return grad
+        return backward_along(self.layers, grad, ctx)
 
-    # --8<-- [end:chain]
+    def paths(self) -> Iterable[Path]:
+        return (self.layers,)
 
-    @property
-    def takes_indices(self) -> bool:  # type: ignore[override]
-        return any(layer.takes_indices for layer in self.layers)
+    def joined_shape(self, shapes: list[Shape]) -> Shape:
+        return shapes[0]
 
     @property
-    def applies_in_turn(self) -> bool:
-        """Whether it does nothing but apply its layers one after another."""
+    def applies_in_turn(self) -> bool:  # type: ignore[override]
         return not overrides(self, "forward", "backward")
-
-    @property
-    def checks_all_indices(self) -> bool:
-        """Whether only the first layer takes indices, so that `check_input` covers them all."""
-        first = self.layers[0] if self.layers else None
-        return not any(later.takes_indices for later in self.layers[1:]) and getattr(first, "checks_all_indices", True)
 
     def leading(self) -> Layer | None:
         """The first layer that does more with the input than reshape it."""
@@ -74,62 +145,87 @@ class Chain(Layer):
         for layer in self.layers:
             yield from layer.in_turn() if isinstance(layer, Chain) else [layer]
 
-    def check_input(self, x: np.ndarray) -> None:
-        for layer in self.layers:
-            if type(layer) not in (Flatten, Reshape):  # those two leave the values for the next to judge
-                return layer.check_input(x)
 
-    def prepare(self, input_shape: Shape, rng: np.random.Generator, dtype: DTypeLike | None = None) -> Shape:
-        if not self.built:
-            self.build(input_shape, rng)
-        shape = input_shape
-        for layer in self.layers:
-            shape = layer.prepare(shape, rng, dtype)
-            if guard := size_guard.get():
-                guard("output", math.prod(shape))
-        self.built = True
-        return super().prepare(input_shape, rng, dtype)
-
-    def output_shape(self, input_shape: Shape) -> Shape:
-        if overrides(self, "forward"):
-            return super().output_shape(input_shape)
-        for layer in self.layers:
-            input_shape = layer.output_shape(input_shape)
-        return input_shape
+def shapes_along(layers: Iterable[Layer], shape: Shape) -> Iterator[tuple[Layer, Shape, Shape]]:
+    """Each layer, nested ones too, with the shape of a row of its input and of its output."""
+    for layer in layers:
+        if isinstance(layer, Container) and not overrides(layer, "forward"):
+            for path in layer.paths():
+                yield from shapes_along(path, shape)
+        yield layer, shape, (shape := layer.output_shape(shape))
 
 
 def output_sizes(layers: Iterable[Layer], shape: Shape) -> Iterator[int]:
     """How many values each layer, nested ones too, gives for one row."""
-    for layer in layers:
-        if isinstance(layer, Chain) and not overrides(layer, "forward"):
-            yield from output_sizes(layer.layers, shape)
-        shape = layer.output_shape(shape)
-        yield math.prod(shape)
+    return (math.prod(output) for _, _, output in shapes_along(layers, shape))
 
 
-class Residual(Chain):
-    """A skip connection: $y = x + f(x)$, where $f$ is `layers` in turn and keeps the shape.
+def values_per_row(layers: Iterable[Layer], shape: Shape) -> int:
+    """Roughly how many values a row takes up on its way through."""
+    return math.prod(shape) + sum(
+        math.prod(output) + (layer.inner_values(*given) if isinstance(layer, AlongSteps) else 0)
+        for layer, given, output in shapes_along(layers, shape)
+    )
 
-    Examples:
-        >>> from minidl import Dense, ReLU, Residual, Sequential
-        >>> Sequential([Residual([Dense(16), ReLU(), Dense(4)])], input_shape=(4,)).output_shape((4,))
-        (4,)
-    """
 
-    applies_in_turn = False
+def only_moves_values(layer: Layer) -> bool:
+    """Whether each output is one of the inputs as it came."""
+    if isinstance(layer, Chain) and layer.applies_in_turn:
+        return all(map(only_moves_values, layer.layers))
+    return isinstance(layer, Rearranging) and not overrides(layer, "forward")
 
-    def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
-        return x + super().forward(x, ctx)
 
-    def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
-        inner = super().backward(grad, ctx)
-        return grad + inner if ctx.needs_input_grad else grad
+def _split_at_arithmetic(path: Path) -> tuple[Path, Path]:
+    """The layers at the start that only move values, and the rest."""
+    count = next((i for i, layer in enumerate(path) if not only_moves_values(layer)), len(path))
+    return path[:count], path[count:]
 
-    def output_shape(self, input_shape: Shape) -> Shape:
-        shape = super().output_shape(input_shape)
-        if shape != input_shape:
+
+def _holds_indices(layer: Layer) -> bool:
+    return any(inner.takes_indices for inner in layer.walk() if inner is not layer)
+
+
+def ends_padded(layer: Layer, padded: bool = False, frozen: bool = False) -> bool:
+    """Whether the output has padded steps, given whether the input has. Refuses a layer that would read them."""
+    frozen = frozen or layer.lr_scale == 0
+    if padded and (not layer.stepwise or (layer.uses_batch_statistics and not frozen)):
+        raise _would_read_padding(layer)
+    if isinstance(layer, Embedding):
+        return padded or layer.padding is not None
+    if not isinstance(layer, Container):
+        if any(ends_padded(part, False, frozen) for _, part in layer.parts() if isinstance(part, Layer)):
             raise ValueError(
-                f"The layers in a Residual must keep the shape, but they turn {input_shape} into {shape}. "
-                'End them with as many units or filters as come in, and convolve with padding="same".'
+                f"{type(layer).__name__} holds an Embedding with padding=, but only minidl's containers tell later "
+                "layers which steps are padding. Put the Embedding in a Sequential with all that read its steps."
             )
-        return shape
+        return padded and getattr(layer, "return_sequences", True)
+    ends = []
+    for path in layer.paths():
+        ends.append(padded)
+        for inner in path:
+            ends[-1] = ends_padded(inner, ends[-1], frozen)
+    if any(ends) and not layer.stepwise:
+        raise _would_read_padding(layer)
+    for path, is_padded in zip(layer.paths(), ends, strict=True):
+        if any(ends) and not is_padded:  # its steps are joined to padded ones, but it was never told which
+            for inner in (each for outer in path for each in outer.walk()):
+                if isinstance(inner, AlongSteps):
+                    raise ValueError(
+                        f"{inner!r} would read padded steps, in a branch that does not know which they are. "
+                        "Put it after the branches have joined."
+                    )
+                if not isinstance(inner, Container | Rearranging):
+                    ends_padded(inner, True, frozen)
+    return any(ends)
+
+
+def _would_read_padding(layer: Layer) -> ValueError:
+    fix = (
+        "Use LayerNorm() to normalise, or first reduce the sequence with GlobalAvgPool1D() or a recurrent layer."
+        if is_ours(type(layer))
+        else "If it treats each step by itself, or leaves out those where ctx.real_steps is 0, set stepwise = True."
+    )
+    return ValueError(
+        f"{type(layer).__name__} would let the steps that an Embedding calls padding change the results. {fix} "
+        "Or leave out padding=, and that index is a token like any other."
+    )

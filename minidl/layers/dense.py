@@ -9,11 +9,11 @@ from minidl.initializers import Initializer, checked
 from minidl.layers.base import Layer
 from minidl.layers.context import Context
 from minidl.layers.parameter import Parameter
-from minidl.support.arguments import Shape, real, whole
+from minidl.support import Shape, real, whole
 
 
 class Dense(Layer):
-    """$y = xW + b$, from `(n, inputs)` to `(n, units)`, with `weights` of shape `(inputs, units)`.
+    """$y = xW + b$, from `(n, ..., inputs)` to `(n, ..., units)`, with `weights` of shape `(inputs, units)`.
 
     Args:
         units: The number of outputs. The number of inputs is found from the data.
@@ -27,7 +27,7 @@ class Dense(Layer):
         [(784, 30), (30,)]
     """
 
-    rowwise = traceable = True
+    rowwise = traceable = stepwise = True
     fixed_once_built = ("units",)
 
     def __init__(
@@ -54,28 +54,27 @@ class Dense(Layer):
 
     # --8<-- [start:dense]
     def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
-        ctx.x = x
-        return ops.matmul(x, self.weights.value) + self.bias.value
+        ctx.shape, ctx.x = x.shape, x.reshape(-1, x.shape[-1])  # each step of a sequence is one more row
+        return (ops.matmul(ctx.x, self.weights.value) + self.bias.value).reshape(*x.shape[:-1], -1)
 
     def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
+        grad = grad.reshape(-1, self.units)
         self.weights.grad += ops.matmul(ctx.x.T, grad)
         self.bias.grad += ops.feature_sums(grad)
-        return ops.matmul(grad, self.weights.value.T) if ctx.needs_input_grad else grad
+        return ops.matmul(grad, self.weights.value.T).reshape(ctx.shape) if ctx.needs_input_grad else grad
 
     # --8<-- [end:dense]
 
     def output_shape(self, input_shape: Shape) -> Shape:
         if _width(input_shape) != len(self.weights.value):
-            raise ValueError(f"{self!r} was built for {len(self.weights.value)} inputs but gets {input_shape[0]}.")
-        return (self.units,)
+            raise ValueError(f"{self!r} was built for {len(self.weights.value)} inputs but gets {input_shape[-1]}.")
+        return (*input_shape[:-1], self.units)
 
 
 def _width(input_shape: Shape) -> int:
-    if len(input_shape) > 1:
-        raise ValueError(f"Dense takes flat rows, but these have shape {input_shape}. Put Flatten() before it.")
     if not input_shape:
         raise ValueError(
             "Dense takes an array of (rows, features), but this has one axis. "
             "Pass x[None] if it is one sample, or x[:, None] if it is one feature."
         )
-    return input_shape[0]
+    return input_shape[-1]

@@ -1,4 +1,4 @@
-"""A table of learned vectors."""
+"""Tables of learned vectors, for tokens and for their positions."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from minidl.initializers import Initializer, checked
 from minidl.layers.base import Layer
 from minidl.layers.context import Context
 from minidl.layers.parameter import Parameter
-from minidl.support.arguments import Shape, real, whole
+from minidl.layers.steps import AlongSteps, without_padding
+from minidl.support import Shape, real, whole
 
 
 class Embedding(Layer):
@@ -17,20 +18,40 @@ class Embedding(Layer):
 
     Indices travel in the model's dtype, so `count` is at most $2^{24}$, up to which float32 is exact.
 
+    Args:
+        count: The number of different indices.
+        size: The length of each vector.
+        padding: The index that fills out short sequences, at either end, in input of shape `(n, steps)`. Later
+            layers leave those steps out, so a sequence gives the outputs and gradients that it would alone. A
+            layer that cannot, such as `Flatten`, is refused. A row of nothing but padding is summed up as zeros.
+        weight_init: The [initializer][minidl.initializers] of the table.
+        lr_scale: Multiplies this layer's updates. 0 freezes it.
+
     Examples:
         >>> from minidl import Embedding, Sequential
         >>> Sequential([Embedding(100, 8)]).predict([[3, 99, 0]]).shape
         (1, 3, 8)
     """
 
-    rowwise = traceable = True
+    rowwise = traceable = stepwise = True
     takes_indices = True
     fixed_once_built = ("count", "size")
 
-    def __init__(self, count: int, size: int, *, weight_init: Initializer = "normal", lr_scale: float = 1.0) -> None:
+    def __init__(
+        self,
+        count: int,
+        size: int,
+        *,
+        padding: int | None = None,
+        weight_init: Initializer = "small_normal",
+        lr_scale: float = 1.0,
+    ) -> None:
         self.count, self.size = whole("count", count), whole("size", size)
         if self.count > 2**24:
             raise ValueError(f"count must be at most {2**24:,}, but it is {count:,}.")
+        self.padding = None if padding is None else whole("padding", padding, least=0)
+        if self.padding is not None and self.padding >= self.count:
+            raise ValueError(f"padding must be one of the indices, 0 to {self.count - 1}, but it is {padding}.")
         self.weight_init, self.lr_scale = checked(weight_init), real("lr_scale", lr_scale)
 
     def build(self, input_shape: Shape, rng: np.random.Generator) -> None:
@@ -39,17 +60,79 @@ class Embedding(Layer):
     def check_input(self, x: np.ndarray) -> None:
         wrong = (x < 0) | (x >= self.count) | (x != np.floor(x))
         if wrong.any():
-            raise ValueError(f"{self!r} takes whole numbers from 0 to {self.count - 1}, but got {x[wrong][0]:g}.")
+            raise ValueError(
+                f"{self!r} takes whole numbers from 0 to {self.count - 1}, but got {x[wrong][0]:g}. "
+                "Number the tokens or categories from 0, and make count one more than the largest."
+            )
+        if self.padding is not None:
+            starts = np.diff((x != self.padding).astype(np.int8), prepend=0) > 0
+            if (starts.sum(axis=-1) > 1).any():
+                raise ValueError(
+                    f"{self!r} takes padding at the ends of a sequence, but one has {self.padding} between two "
+                    "tokens. Move the padding to an end, and give unknown words an index of their own."
+                )
 
     def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
         if isinstance(x, np.ndarray):  # a replay has no values yet, and relies on the model's check at the door
             self.check_input(x)
-        ctx.indices = x
-        return ops.take_rows(self.weights.value, x)
+        ctx.indices, ctx.is_real = x, None
+        if self.padding is not None:
+            ctx.real_steps = ctx.is_real = (x != self.padding).astype(self.weights.value.dtype)[..., None]
+        return without_padding(ops.take_rows(self.weights.value, x), ctx.is_real)
 
     def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
-        ops.add_to_rows(self.weights.grad, ctx.indices, grad)
-        return np.zeros(ctx.indices.shape, grad.dtype)
+        ops.add_to_rows(self.weights.grad, ctx.indices, without_padding(grad, ctx.is_real))
+        return np.zeros_like(grad, shape=ctx.indices.shape)
 
     def output_shape(self, input_shape: Shape) -> Shape:
+        if self.padding is not None and len(input_shape) != 1:
+            raise ValueError(
+                f"{self!r} takes one sequence in each row, (n, steps), but the rows have shape {input_shape}. "
+                "Pass x[None] for one sequence, pick one of several with Select, or leave out padding=."
+            )
         return (*input_shape, self.size)
+
+
+class PositionEmbedding(AlongSteps):
+    """$y_t = x_t + W_t$: adds to each step a learned vector for its position, so that attention can tell order.
+
+    Keeps the shape, `(n, steps, features)`, for up to `length` steps. `weights` has shape `(length, features)`.
+    Positions count from a sequence's first real step, whatever padding comes before it.
+
+    Examples:
+        >>> from minidl import Embedding, PositionEmbedding, Sequential
+        >>> Sequential([Embedding(100, 8), PositionEmbedding(64)]).predict([[3, 99, 0]]).shape
+        (1, 3, 8)
+    """
+
+    fixed_once_built = ("length",)
+
+    def __init__(self, length: int, *, weight_init: Initializer = "small_normal", lr_scale: float = 1.0) -> None:
+        self.length = whole("length", length)
+        self.weight_init, self.lr_scale = checked(weight_init), real("lr_scale", lr_scale)
+
+    def build(self, input_shape: Shape, rng: np.random.Generator) -> None:
+        self.weights = Parameter.drawn(self.weight_init, (self.length, self.steps_and_features(input_shape)[1]), rng)
+
+    def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
+        self.output_shape(x.shape[1:])
+        if ctx.real_steps is None:
+            return x + self.weights.value[: x.shape[1]]
+        ctx.positions = np.maximum(np.cumsum(ctx.real_steps[:, :, 0], axis=1) - 1, 0)
+        return x + ops.take_rows(self.weights.value, ctx.positions)
+
+    def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
+        if ctx.real_steps is None:
+            self.weights.grad[: grad.shape[1]] += grad.sum(axis=0)
+        else:
+            ops.add_to_rows(self.weights.grad, ctx.positions, grad)
+        return grad
+
+    def output_shape(self, input_shape: Shape) -> Shape:
+        steps, _ = self.steps_and_features(input_shape, self.weights.value.shape[1])
+        if steps > self.length:
+            raise ValueError(
+                f"{self!r} has positions for {self.length} steps, but the sequences have {steps}. "
+                f"Cut them, as with x[:, -{self.length}:], or train a model with a greater length."
+            )
+        return input_shape

@@ -6,7 +6,7 @@ from minidl import ops
 from minidl.layers.activations import ShapeKeeping
 from minidl.layers.context import Context
 from minidl.layers.windows import check_images
-from minidl.support.arguments import Shape, real, whole
+from minidl.support import Shape, real, whole
 
 
 class Dropout(ShapeKeeping):
@@ -57,4 +57,28 @@ class RandomShift(ShapeKeeping):
         check_images(self, input_shape)
         if self.pixels > max(input_shape[:2]):
             raise ValueError(f"{self!r} would move images of shape {input_shape} out of sight: use fewer pixels.")
+        return super().output_shape(input_shape)
+
+
+class RandomFlip(ShapeKeeping):
+    """In training, mirrors each image from left to right with probability one half.
+
+    Takes and returns `(n, height, width, channels)`.
+
+    Examples:
+        >>> from minidl import Conv2D, RandomFlip, Sequential
+        >>> model = Sequential([RandomFlip(), Conv2D(8, 3)], input_shape=(32, 32, 3))
+    """
+
+    def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
+        if not ctx.training:
+            return x
+        ctx.flipped = ctx.uniform((len(x), 1, 1, 1)) < 0.5
+        return np.where(ctx.flipped, x[:, :, ::-1], x)
+
+    def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
+        return np.where(ctx.flipped, grad[:, :, ::-1], grad) if ctx.training else grad
+
+    def output_shape(self, input_shape: Shape) -> Shape:
+        check_images(self, input_shape)
         return super().output_shape(input_shape)

@@ -13,8 +13,7 @@ from minidl.initializers import Initializer, checked
 from minidl.layers.base import Layer
 from minidl.layers.context import Context
 from minidl.layers.parameter import Parameter
-from minidl.support import validation
-from minidl.support.arguments import Shape, real
+from minidl.support import Shape, real, validation
 
 
 class Counter(Parameter):
@@ -56,7 +55,7 @@ def _features(layer: Layer, input_shape: Shape, built_for: Parameter | None = No
 class Normalization(Layer):
     """Normalising, then a learned scale and offset. Subclasses choose what the statistics are taken over."""
 
-    rowwise = traceable = True
+    rowwise = traceable = stepwise = True
 
     def __init__(
         self,
@@ -122,6 +121,8 @@ class BatchNorm(Normalization):
         ctx.from_batch = ctx.training and not ctx.frozen and self.lr_scale != 0
         if not ctx.from_batch:
             return self.normalize(x - self.mean.value, self.variance.value, ctx)
+        if ctx.real_steps is not None:  # it was frozen when the model was built
+            raise ValueError("BatchNorm would learn from padded steps: freeze it with lr_scale=0, or use LayerNorm().")
         ctx.count = count = x.size // x.shape[-1]
         if count < 2:
             raise ValueError("BatchNorm cannot learn from one row: use batches of at least 2, or LayerNorm().")

@@ -1,19 +1,29 @@
-"""Pooling: one value for each window of each channel."""
+"""Pooling: one value for each window of each channel. And its opposite, upsampling."""
 
 import numpy as np
 
 from minidl import ops
 from minidl.layers.base import Layer
 from minidl.layers.context import Context
-from minidl.layers.windows import Windowed, check_images
-from minidl.support.arguments import Pair, Shape, pair
+from minidl.layers.steps import AlongSteps, without_padding
+from minidl.layers.windows import Windowed, Windowed1D, check_images
+from minidl.support import Pair, Shape, pair, whole
+
+
+def _check_margins(size: int, stride: int, padding: str | int) -> None:
+    if isinstance(padding, int) and padding >= size:
+        raise ValueError(f"padding must be less than the size, {size}, or a window is empty, but it is {padding}.")
 
 
 class Pool2D(Windowed):
     """A window that moves by its own size unless it is given a stride."""
 
-    def __init__(self, size: int | Pair = 2, *, stride: int | Pair | None = None, padding: str = "valid") -> None:
+    def __init__(
+        self, size: int | Pair = 2, *, stride: int | Pair | None = None, padding: str | int | Pair = "valid"
+    ) -> None:
         super().__init__(pair("size", size), size if stride is None else stride, padding)
+        for window in self.windows():
+            _check_margins(*window)
 
 
 class MaxPool2D(Pool2D):
@@ -59,7 +69,7 @@ class AvgPool2D(Pool2D):
         return y / ctx.real_share
 
     def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
-        if self.padding == "same":
+        if self.padding != "valid":
             grad = grad / ctx.real_share
         return self.cropped(ops.avg_pool_grad(grad, ctx.padded_shape, self.size, self.stride), ctx.shape)
 
@@ -85,3 +95,82 @@ class GlobalAvgPool2D(Layer):
     def output_shape(self, input_shape: Shape) -> Shape:
         check_images(self, input_shape)
         return input_shape[2:]
+
+
+class Upsample2D(Layer):
+    """Repeats each pixel `size` times down and across. `size` is one number or two.
+
+    Examples:
+        >>> from minidl import Upsample2D
+        >>> Upsample2D(2).output_shape((7, 7, 64))
+        (14, 14, 64)
+    """
+
+    rowwise = traceable = True
+
+    def __init__(self, size: int | Pair = 2) -> None:
+        self.size = pair("size", size)
+
+    def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
+        return np.repeat(np.repeat(x, self.size[1], axis=2), self.size[0], axis=1)
+
+    def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
+        return ops.avg_pool(grad, self.size, self.size) * (self.size[0] * self.size[1])  # the sum over the copies
+
+    def output_shape(self, input_shape: Shape) -> Shape:
+        check_images(self, input_shape)
+        return input_shape[0] * self.size[0], input_shape[1] * self.size[1], input_shape[2]
+
+
+class MaxPool1D(Windowed1D):
+    r"""$y_{t,c} = \max_u x_{st+u,\,c}$, from `(n, steps, c)` to `(n, windows, c)`.
+
+    `stride` and `padding` are as for `Conv1D`; the stride is `size` by default.
+
+    Examples:
+        >>> from minidl import MaxPool1D
+        >>> MaxPool1D(2).output_shape((11, 8))
+        (5, 8)
+    """
+
+    def __init__(self, size: int = 2, *, stride: int | None = None, padding: str | int = "valid") -> None:
+        self.size = whole("size", size)
+        super().__init__(size if stride is None else stride, padding)
+        _check_margins(*self.window())
+
+    def window(self) -> tuple[int, int, str | int]:
+        return self.size, self.stride, self.padding
+
+    def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
+        ctx.x = self.as_images(x, ctx, -np.inf)
+        ctx.y = ops.max_pool(ctx.x, (1, self.size), (1, self.stride))
+        return ctx.y[:, 0] if ctx.real_steps is None else np.where(ctx.real_steps, ctx.y[:, 0], 0)
+
+    def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
+        grad = without_padding(grad, ctx.real_steps)[:, None]
+        return self.as_sequences(ops.max_pool_grad(grad, ctx.x, ctx.y, (1, self.size), (1, self.stride)), ctx)
+
+
+class GlobalAvgPool1D(AlongSteps):
+    r"""$y_c = \text{mean}_t \, x_{t,c}$ over the real steps, from `(n, steps, c)` to `(n, c)`.
+
+    Examples:
+        >>> from minidl import GlobalAvgPool1D
+        >>> GlobalAvgPool1D().output_shape((100, 64))
+        (64,)
+    """
+
+    return_sequences = False
+
+    def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
+        ctx.x, ctx.is_real, ctx.real_steps = x, ctx.real_steps, None
+        ctx.count = x.shape[1] if ctx.is_real is None else np.maximum(ctx.is_real.sum(axis=1), 1)
+        return without_padding(x, ctx.is_real).sum(axis=1) / ctx.count
+
+    def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
+        shares = np.zeros_like(ctx.x)  # in the order that x has in memory, which suits the layer that made it
+        shares[...] = (grad / ctx.count)[:, None]
+        return without_padding(shares, ctx.is_real)
+
+    def output_shape(self, input_shape: Shape) -> Shape:
+        return self.steps_and_features(input_shape)[1:]

@@ -3,26 +3,41 @@
 from collections.abc import Iterator
 
 from minidl.layers.base import Layer
-from minidl.layers.containers import Chain
+from minidl.layers.branches import Parallel, Residual
+from minidl.layers.containers import Chain, Container, Path
 from minidl.layers.parameter import Parameter
-from minidl.support.arguments import Shape
-from minidl.support.configurable import overrides
+from minidl.support import Shape, overrides
 
 
 def _count(parameters: list[Parameter]) -> int:
     return sum(parameter.value.size for parameter in parameters)
 
 
-def _layer_rows(chain: Chain, shape: Shape | None, indent: str = "") -> Iterator[list[str]]:
-    for layer in chain.layers:
+def _layer_rows(layers: Path, shape: Shape | None, indent: str = "") -> Iterator[list[str]]:
+    for layer in layers:
         output = None if shape is None else layer.output_shape(shape)
-        shown = "?" if output is None else f"({', '.join(map(str, ['n', *output]))})"
-        if isinstance(layer, Chain) and not overrides(layer, "forward"):
-            yield [indent + type(layer).__name__, shown, ""]
-            yield from _layer_rows(layer, shape, indent + "  ")
+        if isinstance(layer, Container) and not overrides(layer, "forward"):
+            merge = f" ({layer.merge})" if type(layer) is Parallel else ""
+            yield [indent + type(layer).__name__ + merge, _shown(output), ""]
+            yield from _inner_rows(layer, shape, indent + "  ")
         else:
-            yield [indent + _label(layer), shown, f"{_count(layer.parameters()):,}" if layer.built else "?"]
+            yield [indent + _label(layer), _shown(output), f"{_count(layer.parameters()):,}" if layer.built else "?"]
         shape = output
+
+
+def _inner_rows(container: Container, shape: Shape | None, indent: str) -> Iterator[list[str]]:
+    for number, path in enumerate(container.paths(), 1):
+        if number == 1 and isinstance(container, Chain | Residual):
+            yield from _layer_rows(path, shape, indent)
+        elif isinstance(container, Residual):
+            yield from [[indent + "shortcut", "", ""], *_layer_rows(path, shape, indent + "  ")] if path else []
+        else:
+            yield [f"{indent}branch {number}" + ("" if path else ": the input"), "" if path else _shown(shape), ""]
+            yield from _layer_rows(path, shape, indent + "  ")
+
+
+def _shown(shape: Shape | None) -> str:
+    return "?" if shape is None else f"({', '.join(map(str, ['n', *shape]))})"
 
 
 def _label(layer: Layer) -> str:
@@ -32,7 +47,7 @@ def _label(layer: Layer) -> str:
 
 def table(model: Chain, input_shape: Shape | None) -> list[list[str]]:
     """The heading, a row for each layer, and the totals."""
-    rows = [["layer", "output", "parameters"], *_layer_rows(model, input_shape)]
+    rows = [["layer", "output", "parameters"], *_layer_rows(model.layers, input_shape)]
     if input_shape is None:
         return [*rows, ["not built: give input_shape=, or data", "", ""]]
     scales = model.scales()

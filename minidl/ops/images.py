@@ -159,8 +159,8 @@ def pad(x: np.ndarray, margins: Margins, value: float) -> np.ndarray:
 @primitive
 def shift(x: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     """Move each image by its row of `offsets`, whole pixels (down, right), and fill in with zeros."""
-    reach = int(np.abs(offsets).max(initial=0))
-    padded = np.pad(x, [(0, 0), (reach, reach), (reach, reach), (0, 0)])
-    top, left = reach - offsets.astype(int).T
+    reach = np.abs(offsets).max(axis=0, initial=0).astype(int)
+    padded = np.pad(x, [(0, 0), (reach[0],) * 2, (reach[1],) * 2, (0, 0)])
+    top, left = (reach - offsets.astype(int)).T
     crops = sliding_window_view(padded, x.shape[1:], axis=(1, 2, 3))
     return crops[np.arange(len(x)), top, left, 0]

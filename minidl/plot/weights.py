@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from minidl.layers import Conv2D, Dense, Layer, Reshape
-from minidl.layers.containers import Chain
+from minidl.layers.containers import Container
 from minidl.plot.panels import AS_TEXT, Place, class_names, grid, image_shape, show_image, tiles
 from minidl.sequential import Sequential
 from minidl.support.arguments import Shape, instance, whole
@@ -56,8 +56,8 @@ def _first_weighted(model: Sequential) -> tuple[Dense | Conv2D, Shape]:
         layer = waiting.pop(0)
         if isinstance(layer, Dense | Conv2D):
             return layer, seen
-        if isinstance(layer, Chain):
-            waiting[:0] = layer.layers
+        if isinstance(layer, Container):
+            waiting[:0] = next(iter(layer.paths()))
             continue
         shape = layer.output_shape(shape)
         if len(shape) > 1 or not (isinstance(layer, Reshape) or shape == (math.prod(seen),)):

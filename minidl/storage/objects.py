@@ -56,6 +56,8 @@ class Encoder:
                 return [inner(item) for item in value]
             case tuple():
                 return {"tuple": [inner(item) for item in value]}
+            case slice():
+                return {"slice": [inner(item) for item in (value.start, value.stop, value.step)]}
             case dict():
                 return {"dict": [[inner(key), inner(_lasting(key, item))] for key, item in value.items()]}
             case np.ndarray() if _is_plain(np.asarray(value)):
@@ -128,6 +130,8 @@ class Decoder:
                 return float(text)
             case {"tuple": list(items)}:
                 return tuple(inner(item) for item in items)
+            case {"slice": [start, stop, step]}:
+                return slice(inner(start), inner(stop), inner(step))
             case {"dict": list(items)}:
                 return {inner(key): inner(item) for key, item in items}
             case {"array": str(name)}:

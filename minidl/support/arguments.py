@@ -4,6 +4,8 @@ import math
 import numbers
 from typing import Any
 
+import numpy as np
+
 Shape = tuple[int, ...]
 Pair = tuple[int, int]
 
@@ -23,10 +25,17 @@ def real(name: str, value: Any, *, positive: bool = False, below: float = math.i
     return float(value)
 
 
-def pair(name: str, value: Any) -> Pair:
+def pair(name: str, value: Any, least: int = 1) -> Pair:
     """A (height, width) pair from one whole number or two."""
     both = value if isinstance(value, tuple | list) and len(value) == 2 else (value, value)
-    return whole(name, both[0]), whole(name, both[1])
+    return whole(name, both[0], least), whole(name, both[1], least)
+
+
+def flag(name: str, value: Any) -> bool:
+    """`value` as a bool, provided that it is True or False."""
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name} must be True or False, but it is {value!r}.")
+    return bool(value)
 
 
 def instance(name: str, value: Any, kind: type) -> Any:

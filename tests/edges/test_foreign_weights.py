@@ -42,3 +42,52 @@ def test_weights_from_pytorch():
     ours.set_weights(arrays.values())
     expected = theirs.eval()(torch.from_numpy(x)).detach().numpy()
     np.testing.assert_allclose(ours.predict(x.transpose(0, 2, 3, 1)), expected, atol=1e-4)
+
+
+def test_sequence_and_upsampling_weights_from_keras(monkeypatch, tmp_path):
+    pytest.importorskip("torch")
+    monkeypatch.setenv("KERAS_BACKEND", "torch")
+    monkeypatch.setenv("KERAS_HOME", str(tmp_path))
+    keras = pytest.importorskip("keras")
+    kinds, every = keras.layers, {"return_sequences": True}
+    pairs = [
+        (kinds.SimpleRNN(3), md.RNN(3)),
+        (kinds.GRU(3, **every), md.GRU(3, **every)),
+        (
+            kinds.Bidirectional(kinds.LSTM(3, **every)),
+            md.Parallel([md.LSTM(3, **every, reverse=r) for r in (False, True)]),
+        ),
+        (kinds.Conv1D(3, 2, padding="causal"), md.Conv1D(3, 2, padding="causal")),
+        (kinds.Conv1D(3, 4, strides=2, padding="same"), md.Conv1D(3, 4, stride=2, padding="same")),
+        (kinds.Conv2DTranspose(3, (3, 1), strides=2), md.ConvTranspose2D(3, (3, 1), stride=2)),
+        (
+            kinds.Conv2DTranspose(3, (3, 4), strides=2, padding="same"),
+            md.ConvTranspose2D(3, (3, 4), stride=2, padding="same"),
+        ),
+        (kinds.MultiHeadAttention(2, 2), md.SelfAttention(2)),
+    ]
+    for theirs, layer in pairs:
+        shape = (3, 5, 4) if isinstance(layer, md.ConvTranspose2D) else (5, 4)
+        x, is_attention = RNG.standard_normal((2, *shape), np.float32), isinstance(layer, md.SelfAttention)
+        theirs(*[x] * (1 + is_attention))
+        theirs.set_weights(arrays := [RNG.normal(0, 0.5, each.shape) for each in theirs.get_weights()])
+        if is_attention:
+            kernels, biases = [a.reshape(4, 4) for a in arrays[::2]], [a.reshape(4) for a in arrays[1::2]]
+            arrays = [np.hstack(kernels[:3]), np.hstack(biases[:3]), kernels[3], biases[3]]
+        ours = md.Sequential([layer], input_shape=shape)
+        ours.set_weights(arrays)
+        expected = theirs(*[x] * (1 + is_attention)).detach().numpy()
+        np.testing.assert_allclose(ours.predict(x), expected, atol=1e-4, err_msg=repr(layer))
+
+
+@pytest.mark.parametrize("kind", ["RNN", "GRU", "LSTM"])
+def test_recurrent_weights_from_pytorch(kind):
+    torch = pytest.importorskip("torch")
+    theirs, x = getattr(torch.nn, kind)(4, 3, batch_first=True), RNG.standard_normal((2, 5, 4), np.float32)
+    weight_ih, weight_hh, bias_ih, bias_hh = (each.numpy() for each in theirs.state_dict().values())
+    arrays = [weight_ih.T, weight_hh.T, bias_ih + bias_hh]
+    if kind == "GRU":
+        arrays = [a[:, np.r_[3:6, :3, 6:9]] for a in (weight_ih.T, weight_hh.T, np.stack([bias_ih, bias_hh]))]
+    ours = md.Sequential([getattr(md, kind)(3, return_sequences=True)], input_shape=(5, 4))
+    ours.set_weights(arrays)
+    np.testing.assert_allclose(ours.predict(x), theirs(torch.from_numpy(x))[0].detach().numpy(), atol=1e-5)

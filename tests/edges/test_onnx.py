@@ -5,8 +5,9 @@ import sys
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given, reject, settings
 from hypothesis import strategies as st
+from strategies import SEEDS, fitted, indices_for, sequence_stacks
 
 import minidl
 from minidl import (
@@ -21,8 +22,10 @@ from minidl import (
     Layer,
     LayerNorm,
     MaxPool2D,
+    Parallel,
     ReLU,
     Residual,
+    Select,
     Sequential,
     Softmax,
     Standardize,
@@ -39,6 +42,16 @@ LAYERS = [
 # A layer that is not listed here is made with no arguments.
 MAKERS = {
     "Conv2D": lambda kind: kind(3, (3, 2)),
+    "Conv1D": lambda kind: kind(3, 2, padding="causal"),
+    "ConvTranspose2D": lambda kind: kind(2, (3, 2), stride=2),
+    "RNN": lambda kind: kind(3, reverse=True),
+    "GRU": lambda kind: kind(3, return_sequences=True),
+    "LSTM": lambda kind: kind(3),
+    "SelfAttention": lambda kind: kind(3, dropout=0.5),
+    "PositionEmbedding": lambda kind: kind(6),
+    "Parallel": lambda kind: kind([Dense(2), [], [Dense(3), Tanh()]]),
+    "Select": lambda kind: kind([2, 0, -1]),
+    "Upsample2D": lambda kind: kind((3, 7)),
     "Dense": lambda kind: kind(5),
     "Dropout": lambda kind: kind(0.5),
     "Embedding": lambda kind: kind(9, 4),
@@ -67,15 +80,28 @@ def session_for(model, folder):
     return onnxruntime.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
 
 
-def assert_matches(model, folder):
+def assert_matches(model, folder, *batches):
+    """On these batches, or else on random ones: of the shape that it was built for, and with longer free axes."""
     session, rng = session_for(model, folder), np.random.default_rng(1)
-    dtype = np.int64 if session.get_inputs()[0].type == "tensor(int64)" else np.float32
-    for rows in (1, 7):
-        shape = (rows, *model.input_shape)
-        x = (rng.integers(0, 9, shape) if model.takes_indices else rng.normal(0, 2, shape)).astype(dtype)
+    declared = session.get_inputs()[0]
+    longer = [size + isinstance(name, str) for size, name in zip(model.input_shape, declared.shape[1:], strict=True)]
+    for x in batches or [
+        rng.integers(0, 9, shape) if model.takes_indices else rng.normal(0, 2, shape)
+        for shape in [(1, *model.input_shape), (7, *(longer if takes(model, longer) else model.input_shape))]
+    ]:
+        x = np.asarray(x, np.int64 if declared.type == "tensor(int64)" else np.float32)
         (found,), expected = session.run(["y"], {"x": x}), model.predict(x)
         assert (found.shape, found.dtype) == (expected.shape, np.float32)
-        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5)
+        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5 * max(1, np.abs(expected).max() / 4))
+    return declared
+
+
+def takes(model, shape):
+    try:
+        model.output_shape(tuple(shape))
+    except ValueError:
+        return False
+    return True
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -97,13 +123,67 @@ def pairs(low, high):
     return st.tuples(st.integers(low, high), st.integers(low, high))
 
 
-@pytest.mark.parametrize("kind", [Conv2D, MaxPool2D, AvgPool2D])
+@pytest.mark.parametrize("kind", [Conv2D, minidl.ConvTranspose2D, MaxPool2D, AvgPool2D])
 @settings(max_examples=40)
-@given(image=pairs(1, 9), size=pairs(1, 5), stride=pairs(1, 4), same=st.booleans())
-def test_windows_match_at_any_size_stride_and_padding(tmp_path, kind, image, size, stride, same):
-    padding = "same" if same or size[0] > image[0] or size[1] > image[1] else "valid"
-    layer = kind(*([2] if kind is Conv2D else []), size, stride=stride, padding=padding)
-    assert_matches(scrambled([layer], (*image, 3)), tmp_path)
+@given(
+    image=pairs(1, 9), size=pairs(1, 5), stride=pairs(1, 4), padding=st.sampled_from(["valid", "same"]) | pairs(0, 2)
+)
+def test_windows_match_at_any_size_stride_and_padding(tmp_path, kind, image, size, stride, padding):
+    try:
+        layer = kind(*([] if "Pool" in kind.__name__ else [2]), size, stride=stride, padding=padding)
+        model = scrambled([layer], (*image, 3))
+    except ValueError:
+        reject()
+    assert_matches(model, tmp_path)
+
+
+@settings(max_examples=50)
+@given(layers=sequence_stacks() | sequence_stacks(summarised=True), padding=st.sampled_from([0, None]), seed=SEEDS)
+def test_sequence_models_match_at_any_length_and_with_any_padding(tmp_path, layers, padding, seed):
+    rng = np.random.default_rng(seed)
+    model = fitted([Embedding(9, 4, padding=padding), *layers], (8,), rng) or reject()
+    batches = [indices_for(model, (6, steps), rng) for steps in (8, 9, 13, 1) if takes(model, [steps])]
+    declared = assert_matches(model, tmp_path, *batches, np.zeros((1, 8)))
+    assert (declared.type, declared.shape) == ("tensor(int64)", ["batch", "axis_1"])
+
+
+@pytest.mark.parametrize("axis", [1, -1])
+@pytest.mark.parametrize("index", [-1, slice(1, None), slice(None, None, -2), slice(-2, 0, -1), slice(99)], ids=str)
+def test_select_matches_at_any_size(index, axis, tmp_path):
+    assert_matches(scrambled([Select(index, axis=axis)], (4, 5)), tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["RNN", "GRU", "LSTM"])
+def test_a_recurrent_layer_is_one_operator(kind, tmp_path):
+    assert_matches(scrambled([getattr(minidl, kind)(4, return_sequences=True, reverse=True)], (50, 3)), tmp_path)
+    operators = [node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node]
+    assert kind in operators
+    assert len(operators) < 10
+
+
+def test_the_input_is_int64_only_if_it_is_all_indices_and_fixed_only_where_the_weights_fix_it(tmp_path):
+    text = Sequential([Embedding(9, 4, padding=0), minidl.GRU(3)])
+    pair = scrambled([Parallel([[Select(i, axis=1), text] for i in (0, 1)], merge="multiply")], (2, 5))
+    assert assert_matches(pair, tmp_path, [[[1, 2, 0], [0, 0, 8]]]).type == "tensor(int64)"
+    table = scrambled([Parallel([[Select(0), Embedding(9, 2)], Select(slice(1, None))]), Dense(1)], (3,))
+    declared = assert_matches(table, tmp_path, [[8, 0.5, -1.5]])
+    assert (declared.type, declared.shape) == ("tensor(float)", ["batch", 3])
+    assert assert_matches(scrambled(convolutional(), (11, 9, 2)), tmp_path).shape == ["batch", "axis_1", "axis_2", 2]
+    assert assert_matches(scrambled([MaxPool2D(), Flatten(), Dense(1)], (6, 6, 1)), tmp_path).shape[1:] == [6, 6, 1]
+
+
+def test_unix_times_keep_their_digits_inside_a_branch(tmp_path):
+    x = np.array([[3, 1.7e9], [5, 1.7e9 + 60], [0, 1.7e9 + 7]])
+    branches = [[Select(0), Embedding(9, 2)], [Select([1]), Standardize().adapt(x[:, 1:]), Tanh()]]
+    model = Sequential([Parallel(branches), Dense(1)], input_shape=2, dtype="float64")
+    np.testing.assert_allclose(session_for(model, tmp_path).run(None, {"x": x})[0], model.predict(x), atol=1e-6)
+
+
+@pytest.mark.parametrize("row", [[1, 0, 2], [1, 2, 3, 4]], ids=["padding in the middle", "longer than the positions"])
+def test_a_sequence_that_predict_refuses_is_an_error(row, tmp_path):
+    session = session_for(scrambled([Embedding(9, 2, padding=0), minidl.PositionEmbedding(3)], (3,)), tmp_path)
+    with pytest.raises(Exception, match="out of data bounds"):
+        session.run(None, {"x": np.array([row])})
 
 
 def convolutional():
@@ -258,4 +338,4 @@ def test_a_failed_write_leaves_the_earlier_file(tmp_path, monkeypatch):
 def test_a_missing_package_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(ImportError, match=r"pip install onnx$"):
-        runpy.run_path(minidl.onnx.__file__)
+        runpy.run_path(minidl.onnx.graph.__file__)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 from strategies import LAYERS, LOSSES, assert_close, both_passes, cases_of, in_float32, loss_cases, public, sandwiched
 
@@ -45,20 +45,99 @@ class Twin:
         own = [self.tensors[part] for _, part in layer.parts() if isinstance(part, minidl.Parameter)]
         return getattr(self, type(layer).__name__)(torch.as_tensor(x), layer, *own)
 
-    def Sequential(self, x, layer):
-        frozen = self.frozen
-        for inner in layer.layers:
+    def in_turn(self, x, layers, frozen):
+        for inner in layers:
             x = self(x, inner, frozen)
         return x
 
+    def Sequential(self, x, layer):
+        return self.in_turn(x, layer.layers, self.frozen)
+
     def Residual(self, x, layer):
-        return x + self.Sequential(x, layer)
+        frozen = self.frozen
+        return self.in_turn(x, layer.layers, frozen) + self.in_turn(x, layer.shortcut or [], frozen)
+
+    def Parallel(self, x, layer):
+        frozen = self.frozen
+        outputs = [self.in_turn(x, branch, frozen) for branch in layer.branches]
+        if layer.merge == "concat":
+            return torch.cat(outputs, -1)
+        return sum(outputs) if layer.merge == "add" else math.prod(outputs)
+
+    def Select(self, x, layer):
+        picked = torch.tensor(np.array(np.arange(x.shape[layer.axis])[layer.index]))
+        y = x.index_select(layer.axis, picked.reshape(-1))
+        return y if picked.ndim else y.squeeze(layer.axis)
+
+    def recurrent(self, kind, x, layer, weights, recurrent_weights, biases, order):
+        """`order` is where each of PyTorch's gates is among ours."""
+        names = ["weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0"]
+        theirs = [torch.cat([a.chunk(len(order))[i] for i in order]) for a in (weights.T, recurrent_weights.T, *biases)]
+        module, given = kind(len(weights), layer.units, batch_first=True), dict(zip(names, theirs, strict=True))
+        y, _ = torch.func.functional_call(module, given, x.flip(1) if layer.reverse else x)
+        return y[:, -1] if not layer.return_sequences else y.flip(1) if layer.reverse else y
+
+    def RNN(self, x, layer, weights, recurrent_weights, bias):
+        return self.recurrent(torch.nn.RNN, x, layer, weights, recurrent_weights, [bias, 0 * bias], [0])
+
+    def GRU(self, x, layer, weights, recurrent_weights, bias):
+        return self.recurrent(torch.nn.GRU, x, layer, weights, recurrent_weights, bias, [1, 0, 2])
+
+    def LSTM(self, x, layer, weights, recurrent_weights, bias):
+        return self.recurrent(torch.nn.LSTM, x, layer, weights, recurrent_weights, [bias, 0 * bias], [0, 1, 2, 3])
+
+    def SelfAttention(self, x, layer, weights, bias, output_weights, output_bias):
+        n, steps, d = x.shape
+        module = torch.nn.MultiheadAttention(d, layer.heads, batch_first=True)
+        given = {"in_proj_weight": weights.T, "in_proj_bias": bias}
+        given |= {"out_proj.weight": output_weights.T, "out_proj.bias": output_bias}
+        later = torch.ones(steps, steps, dtype=bool).triu(1) if layer.causal else None
+        options = {"attn_mask": later, "average_attn_weights": False}
+        y, attention = torch.func.functional_call(module, given, (x, x, x), options)
+        if not (self.training and layer.dropout):
+            return y
+        values = (x @ weights + bias)[..., 2 * d :].reshape(n, steps, layer.heads, -1)
+        mixed = torch.einsum("nhqk,nkhd->nqhd", self.Dropout(attention, minidl.Dropout(layer.dropout)), values)
+        return mixed.flatten(2) @ output_weights + output_bias
+
+    def PositionEmbedding(self, x, layer, weights):
+        return x + F.embedding(torch.arange(x.shape[1]), weights)
+
+    def Conv1D(self, x, layer, weights, bias):
+        x = F.pad(x.mT, margins(x.shape[1], layer.kernel_size, layer.stride, layer.padding))
+        return F.conv1d(x, weights.permute(2, 1, 0), bias, layer.stride).mT
+
+    def MaxPool1D(self, x, layer):
+        x = F.pad(x.mT, margins(x.shape[1], layer.size, layer.stride, layer.padding), value=-math.inf)
+        return F.max_pool1d(x, layer.size, layer.stride).mT
+
+    def GlobalAvgPool1D(self, x, layer):
+        return F.adaptive_avg_pool1d(x.mT, 1).flatten(1)
+
+    def ConvTranspose2D(self, x, layer, weights, bias):
+        x, weights = x.movedim(-1, 1), pytorch_kernel(weights)
+        if not isinstance(layer.padding, str):
+            return F.conv_transpose2d(x, weights, bias, layer.stride, layer.padding).movedim(1, -1)
+        edges = []  # Keras's sizes: what the patches overlap by is cut off for "same", and a gap is filled
+        for size, stride in zip(layer.size, layer.stride, strict=True):
+            overlap = max(size - stride, 0) * (layer.padding == "same")
+            edges = [-(overlap // 2), max(stride - size, 0) - (overlap - overlap // 2), *edges]
+        return F.pad(F.conv_transpose2d(x, weights, None, layer.stride), edges).movedim(1, -1) + bias
+
+    def Upsample2D(self, x, layer):
+        return F.interpolate(x.movedim(-1, 1), scale_factor=layer.size).movedim(1, -1)
+
+    def RandomFlip(self, x, layer):
+        if not self.training:
+            return x
+        draws = self.ctx.uniform((len(x),))
+        return torch.stack([image.flip(1) if draw < 0.5 else image for image, draw in zip(x, draws, strict=True)])
 
     def Dense(self, x, layer, weights, bias):
         return F.linear(x, weights.T, bias)
 
     def Conv2D(self, x, layer, weights, bias):
-        return F.conv2d(padded(x, layer), weights.permute(3, 2, 0, 1), bias, layer.stride).movedim(1, -1)
+        return F.conv2d(padded(x, layer), pytorch_kernel(weights), bias, layer.stride).movedim(1, -1)
 
     def MaxPool2D(self, x, layer):
         return F.max_pool2d(padded(x, layer, -math.inf), layer.size, layer.stride).movedim(1, -1)
@@ -71,12 +150,14 @@ class Twin:
         return F.adaptive_avg_pool2d(x.movedim(-1, 1), 1).flatten(1)
 
     def Flatten(self, x, layer):
-        return x.flatten(1)
+        return x.reshape(len(x), -1)
 
     def Reshape(self, x, layer):
         return x.reshape(len(x), *layer.shape)
 
     def Embedding(self, x, layer, weights):
+        if layer.padding is not None:
+            reject()  # PyTorch has no such promise. test_padding.py holds padded rows equal to unpadded ones
         return F.embedding(x.long(), weights)
 
     def BatchNorm(self, x, layer, scale, offset, mean, variance, steps):
@@ -121,13 +202,22 @@ class Twin:
         return F.gelu(x, approximate="tanh")
 
 
+def pytorch_kernel(weights):
+    return weights.permute(3, 2, 0, 1).clone(memory_format=torch.contiguous_format)
+
+
+def margins(length, size, stride, padding):
+    """With Keras's "same", which PyTorch has only for a stride of 1."""
+    total = max((math.ceil(length / stride) - 1) * stride + size - length, 0)
+    named = {"valid": [0, 0], "same": [total // 2, total - total // 2], "causal": [size - 1, 0]}
+    return named.get(padding, [padding, padding])
+
+
 def padded(x, layer, value=0.0):
-    """Channels first, and with Keras's "same" margins, which PyTorch has only for a stride of 1."""
-    margins = []
-    for length, size, stride in zip(x.shape[1:3], layer.size, layer.stride, strict=True):
-        total = max((math.ceil(length / stride) - 1) * stride + size - length, 0) * (layer.padding == "same")
-        margins = [total // 2, total - total // 2, *margins]
-    return F.pad(x.movedim(-1, 1), margins, value=value)
+    """Channels first, and with margins."""
+    paddings = layer.padding if isinstance(layer.padding, tuple) else [layer.padding] * 2
+    rows, columns = map(margins, x.shape[1:3], layer.size, layer.stride, paddings)
+    return F.pad(x.movedim(-1, 1), columns + rows, value=value)
 
 
 def torch_loss(loss, scores, targets, sample_weight=None):

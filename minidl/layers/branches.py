@@ -1,0 +1,131 @@
+"""Containers that give their input to several branches, and join what comes out."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Iterable
+
+import numpy as np
+
+from minidl.layers.base import Layer
+from minidl.layers.containers import Container, Path, as_path, backward_along, forward_along
+from minidl.layers.context import Context
+from minidl.support import Shape, real
+
+Branch = Layer | Iterable[Layer]
+
+
+def _as_branch(branch: Branch) -> Path:
+    return as_path(branch if isinstance(branch, Iterable) else [branch], "Parallel")
+
+
+class Parallel(Container):
+    """Gives the input to each branch, and joins their outputs.
+
+    With [`Select`][minidl.Select] at the start of each branch, a model has several inputs. A layer that stands
+    in two branches shares its weights between them.
+
+    Args:
+        branches: Each is a layer, a list of layers, or `[]` for the input itself.
+        merge: `"concat"` joins along the last axis. `"add"` and `"multiply"` take outputs of one shape.
+        lr_scale: Multiplies the updates of every layer inside. 0 freezes them.
+
+    Examples:
+        >>> from minidl import GRU, Parallel, Sequential
+        >>> both_ways = Parallel([GRU(8), GRU(8, reverse=True)])
+        >>> Sequential([both_ways], input_shape=(20, 3)).output_shape((20, 3))
+        (16,)
+    """
+
+    def __init__(self, branches: Iterable[Branch], *, merge: str = "concat", lr_scale: float = 1.0) -> None:
+        is_list = isinstance(branches, Iterable) and not isinstance(branches, Layer)
+        self.branches = tuple(map(_as_branch, branches)) if is_list else ()
+        if not self.branches:
+            raise ValueError(f"Give the branches as a list, such as Parallel([Dense(4), []]), not {branches!r}.")
+        if merge not in ("concat", "add", "multiply"):
+            raise ValueError(f'merge must be "concat", "add" or "multiply", but it is {merge!r}.')
+        self.merge, self.lr_scale = merge, real("lr_scale", lr_scale)
+
+    def paths(self) -> Iterable[Path]:
+        return self.branches
+
+    def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
+        outputs, masks = [], []
+        for position, layers in enumerate(self.paths()):
+            child = ctx.child(position, self)
+            child.real_steps = ctx.real_steps
+            outputs.append(forward_along(layers, x, child))
+            masks += [] if child.real_steps is None else [child.real_steps]
+        ctx.real_steps = functools.reduce(np.minimum, masks) if masks else None  # real if it is in every branch
+        if self.merge == "concat":
+            ctx.ends = [0, *itertools.accumulate(y.shape[-1] for y in outputs)]
+            return np.concatenate(outputs, axis=-1)
+        ctx.factors = outputs if self.merge == "multiply" else []
+        return functools.reduce(operator.add if self.merge == "add" else operator.mul, outputs)
+
+    def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
+        grads = []
+        for position, layers in enumerate(self.paths()):
+            if self.merge == "concat":
+                share = grad[..., ctx.ends[position] : ctx.ends[position + 1]]
+            else:  # a sum passes the gradient on as it is, and a product times the other factors
+                share = functools.reduce(operator.mul, ctx.factors[:position] + ctx.factors[position + 1 :], grad)
+            child = ctx.child(position, self)
+            child.needs_input_grad = ctx.needs_input_grad
+            grads.append(backward_along(layers, share, child))
+        return functools.reduce(operator.add, grads) if ctx.needs_input_grad else grad
+
+    def joined_shape(self, shapes: list[Shape]) -> Shape:
+        if self.merge != "concat":
+            if len(set(shapes)) > 1:
+                raise ValueError(
+                    f'merge="{self.merge}" takes branches whose outputs have one shape, but they have {shapes}. '
+                    'End them with equally many units or filters, or use merge="concat".'
+                )
+            return shapes[0]
+        if not all(shapes) or len({shape[:-1] for shape in shapes}) > 1:
+            raise ValueError(
+                f"Parallel joins along the last axis, so its branches' outputs must have one and agree in all others, "
+                f'but they have shapes {shapes}. Convolve with padding="same", check that pooling divides the size '
+                "evenly, or end each branch with Flatten() or a global pool."
+            )
+        return (*shapes[0][:-1], sum(shape[-1] for shape in shapes))
+
+
+class Residual(Parallel):
+    """A skip connection: $y = f(x) + x$, where $f$ is `layers` in turn.
+
+    Args:
+        layers: The layers of $f$.
+        shortcut: A layer or a list of them for $x$ to go through, where $f$ changes the shape. Its weights
+            come after those of `layers`.
+        lr_scale: Multiplies the updates of every layer inside. 0 freezes them.
+
+    Examples:
+        >>> from minidl import Dense, ReLU, Residual, Sequential
+        >>> Sequential([Residual([Dense(16), ReLU(), Dense(4)])], input_shape=(4,)).output_shape((4,))
+        (4,)
+        >>> Sequential([Residual([Dense(8), ReLU()], shortcut=Dense(8))], input_shape=(4,)).output_shape((4,))
+        (8,)
+    """
+
+    merge = "add"
+
+    def __init__(self, layers: Iterable[Layer], *, shortcut: Branch | None = None, lr_scale: float = 1.0) -> None:
+        self.layers = as_path(layers, type(self).__name__)
+        self.shortcut = None if shortcut is None else _as_branch(shortcut)
+        self.lr_scale = real("lr_scale", lr_scale)
+
+    def paths(self) -> Iterable[Path]:
+        return self.layers, self.shortcut or ()
+
+    def joined_shape(self, shapes: list[Shape]) -> Shape:
+        if shapes[0] != shapes[1]:
+            raise ValueError(
+                f"The layers in a Residual must keep the shape, but they give {shapes[0]} and the skip connection "
+                f'{shapes[1]}. End them with as many units or filters as come in and convolve with padding="same", '
+                "or pass a shortcut= that changes the shape alike."
+            )
+        return shapes[0]

@@ -1,0 +1,267 @@
+"""Recurrent layers: one loop through time, and three kinds of step."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, ClassVar
+
+import numpy as np
+
+from minidl import ops
+from minidl.initializers import Initializer, checked
+from minidl.layers.activations import sigmoid
+from minidl.layers.context import Context
+from minidl.layers.parameter import Parameter
+from minidl.layers.steps import AlongSteps, without_padding
+from minidl.support import Shape, flag, real, whole
+
+#: What one step hands to the next: arrays of shape `(n, units)`, of which the first is the output, $h$.
+State = list[Any]
+
+
+class Recurrent(AlongSteps):
+    """The loop through time. A subclass says what one step makes of $x_t W + b$, $h_{t-1} U$ and the state."""
+
+    fixed_once_built = ("units",)
+    #: How many blocks of `units` columns the weights have, and how many arrays the state has.
+    blocks: ClassVar[int] = 1
+    states: ClassVar[int] = 1
+
+    def __init__(
+        self,
+        units: int,
+        *,
+        return_sequences: bool = False,
+        reverse: bool = False,
+        weight_init: Initializer = "glorot_uniform",
+        recurrent_init: Initializer = "orthogonal",
+        lr_scale: float = 1.0,
+    ) -> None:
+        self.units = whole("units", units)
+        self.return_sequences, self.reverse = flag("return_sequences", return_sequences), flag("reverse", reverse)
+        self.weight_init, self.recurrent_init = checked(weight_init), checked(recurrent_init)
+        self.lr_scale = real("lr_scale", lr_scale)
+
+    @classmethod
+    def _check_positional(cls, args: tuple[object, ...]) -> None:
+        if len(args) > 1:
+            raise ValueError(f"{cls.__name__} finds its inputs from the data: write {cls.__name__}({args[1]}).")
+
+    def build(self, input_shape: Shape, rng: np.random.Generator) -> None:
+        features, width = self.steps_and_features(input_shape)[1], self.blocks * self.units
+        self.weights = Parameter.drawn(self.weight_init, (features, width), rng)
+        self.recurrent_weights = Parameter.drawn(self.recurrent_init, (self.units, width), rng)
+        self.bias = self.new_bias(width, rng)
+
+    # --8<-- [start:forward]
+    def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
+        n, steps, features = x.shape
+        ctx.x = x.swapaxes(0, 1).reshape(-1, features)  # time first, so that the rows of a step lie together
+        from_x = (ops.matmul(ctx.x, self.weights.value) + self.input_bias()).reshape(steps, n, -1)
+        ctx.is_real, ctx.saved, outputs = ctx.real_steps, {}, {}
+        state = [np.zeros_like(from_x, shape=(n, self.units))] * self.states
+        for t in self.times(steps):
+            new, saved = self.step(from_x[t], state[0] @ self.recurrent_weights.value, state)
+            if ctx.needs_backward:
+                ctx.saved[t] = state[0], saved
+            state = _if_real(ctx.is_real, t, new, state)
+            if self.return_sequences:
+                outputs[t] = state[0]
+        if self.return_sequences:
+            return without_padding(np.stack([outputs[t] for t in range(steps)], axis=1), ctx.is_real)
+        ctx.real_steps = None
+        return state[0]
+
+    # --8<-- [end:forward]
+
+    # --8<-- [start:backward]
+    def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
+        n, steps = len(grad), len(ctx.saved)
+        zeros = [np.zeros_like(grad, shape=(n, self.units))] * self.states
+        if self.return_sequences:
+            grad, grads = without_padding(grad, ctx.is_real), zeros
+        else:
+            grads = [grad, *zeros[1:]]
+        back, x_parts, h_parts = self.recurrent_weights.value.T.copy(), {}, {}
+        for t in reversed(self.times(steps)):
+            if self.return_sequences:  # h went to the next layer as well as to the next step
+                grads = [grads[0] + grad[:, t], *grads[1:]]
+            x_parts[t], h_parts[t], old = self.step_backward(_if_real(ctx.is_real, t, grads, zeros), ctx.saved[t][1])
+            grads = _if_real(ctx.is_real, t, [old[0] + h_parts[t] @ back, *old[1:]], grads)
+            if t % 8 == 7:
+                grads = [_without_specks(each) for each in grads]
+
+        # Every step used the same weights, so their gradients are sums over time: one product each.
+        from_x_grad = np.concatenate([x_parts[t] for t in range(steps)])
+        from_h_grad = from_x_grad if h_parts[0] is x_parts[0] else np.concatenate([h_parts[t] for t in range(steps)])
+        self.weights.grad += ops.matmul(ctx.x.T, from_x_grad)
+        earlier = np.concatenate([ctx.saved[t][0] for t in range(steps)])
+        self.recurrent_weights.grad += ops.matmul(earlier.T, from_h_grad)
+        self.bias.grad += self.bias_grad(from_x_grad, from_h_grad)
+        if not ctx.needs_input_grad:
+            return grad
+        return ops.matmul(from_x_grad, self.weights.value.T).reshape(steps, n, -1).swapaxes(0, 1)
+
+    # --8<-- [end:backward]
+
+    def step(self, from_x: np.ndarray, from_h: np.ndarray, state: State) -> tuple[State, Any]:
+        """The next state, and what `step_backward` will need."""
+        raise NotImplementedError
+
+    def step_backward(self, grads: State, saved: Any) -> tuple[np.ndarray, np.ndarray, State]:
+        """Given the gradients of the next state, those of `step`'s three arguments."""
+        raise NotImplementedError
+
+    def times(self, steps: int) -> range:
+        """The steps in the order in which they are read."""
+        return range(steps)[:: -1 if self.reverse else 1]
+
+    def split(self, x: np.ndarray) -> list[np.ndarray]:
+        """The blocks of `units` columns."""
+        return [x[:, start : start + self.units] for start in range(0, x.shape[1], self.units)]
+
+    def new_bias(self, width: int, rng: np.random.Generator) -> Parameter:
+        """The bias as training starts."""
+        return Parameter.drawn("zeros", (width,), rng)
+
+    def input_bias(self) -> np.ndarray:
+        """The $b$ of $x_t W + b$."""
+        return self.bias.value
+
+    def bias_grad(self, from_x_grad: np.ndarray, from_h_grad: np.ndarray) -> np.ndarray:
+        """The gradient of the whole of `bias`."""
+        return ops.feature_sums(from_x_grad)
+
+    def inner_values(self, steps: int, features: int) -> int:
+        return 2 * steps * self.blocks * self.units
+
+    def output_shape(self, input_shape: Shape) -> Shape:
+        steps, _ = self.steps_and_features(input_shape, len(self.weights.value))
+        return (steps, self.units) if self.return_sequences else (self.units,)
+
+
+def _if_real(real_steps: np.ndarray | None, t: int, these: State, others: State) -> State:
+    """`these` for the rows in which step `t` is real, and `others` where it is padding."""
+    if real_steps is None:
+        return these
+    return [np.where(real_steps[:, t], this, other) for this, other in zip(these, others, strict=True)]
+
+
+def _without_specks(grad: np.ndarray) -> np.ndarray:
+    """A fading gradient would sink among the subnormal numbers and stay, where arithmetic is many times slower."""
+    return grad * (np.abs(grad) > math.sqrt(np.finfo(grad.dtype).tiny))
+
+
+class RNN(Recurrent):
+    r"""$h_t = \tanh(x_t W + h_{t-1} U + b)$, starting from $h = 0$.
+
+    Takes `(n, steps, features)` to the last $h$, `(n, units)`. The weights are $W$ of shape `(features, units)`,
+    $U$ of shape `(units, units)`, and $b$.
+
+    Args:
+        units: The size of $h$.
+        return_sequences: Whether to give $h$ at every step, `(n, steps, units)`.
+        reverse: Whether to read from the last step to the first. The outputs stay in the input's order.
+        weight_init: The [initializer][minidl.initializers] of $W$.
+        recurrent_init: The initializer of $U$.
+        lr_scale: Multiplies this layer's updates. 0 freezes it.
+
+    Examples:
+        >>> from minidl import RNN, Sequential
+        >>> Sequential([RNN(8)], input_shape=(20, 3)).output_shape((50, 3))
+        (8,)
+    """
+
+    # --8<-- [start:rnn]
+    def step(self, from_x: np.ndarray, from_h: np.ndarray, state: State) -> tuple[State, Any]:
+        h = np.tanh(from_x + from_h)
+        return [h], h
+
+    def step_backward(self, grads: State, saved: Any) -> tuple[np.ndarray, np.ndarray, State]:
+        grad = grads[0] * (1 - saved * saved)
+        return grad, grad, [0]
+
+    # --8<-- [end:rnn]
+
+
+class GRU(Recurrent):
+    r"""$h_t = z \, h_{t-1} + (1 - z) \, g$: a gate $z$ chooses between the old state and a candidate $g$.
+
+    With $p = x_t W + b_0$ and $q = h_{t-1} U + b_1$ each cut into three blocks, $z = \sigma(p_z + q_z)$,
+    $r = \sigma(p_r + q_r)$ and $g = \tanh(p_g + r \, q_g)$. This is the reset-after form, the default of Keras
+    and PyTorch. The bias has shape `(2, 3 * units)`. The arguments and shapes are otherwise those of `RNN`.
+
+    Examples:
+        >>> from minidl import GRU, Sequential
+        >>> [w.shape for w in Sequential([GRU(8)], input_shape=(20, 3)).get_weights()]
+        [(3, 24), (8, 24), (2, 24)]
+    """
+
+    blocks = 3
+
+    # --8<-- [start:gru]
+    def step(self, from_x: np.ndarray, from_h: np.ndarray, state: State) -> tuple[State, Any]:
+        from_h, gates = from_h + self.bias.value[1], 2 * self.units
+        z, r = self.split(sigmoid(from_x[:, :gates] + from_h[:, :gates]))
+        recalled = r * from_h[:, gates:]
+        g = np.tanh(from_x[:, gates:] + recalled)
+        kept = z * (state[0] - g)
+        return [g + kept], (z, r, g, recalled, kept)
+
+    def step_backward(self, grads: State, saved: Any) -> tuple[np.ndarray, np.ndarray, State]:
+        z, r, g, recalled, kept = saved
+        to_new = grads[0] * (1 - z)
+        z_grad, g_grad = to_new * kept, to_new * (1 - g * g)
+        r_grad = g_grad * recalled * (1 - r)
+        from_x_grad = np.concatenate([z_grad, r_grad, g_grad], axis=1)
+        return from_x_grad, np.concatenate([z_grad, r_grad, g_grad * r], axis=1), [grads[0] * z]
+
+    # --8<-- [end:gru]
+
+    def new_bias(self, width: int, rng: np.random.Generator) -> Parameter:
+        return Parameter.drawn("zeros", (2, width), rng)
+
+    def input_bias(self) -> np.ndarray:
+        return self.bias.value[0]
+
+    def bias_grad(self, from_x_grad: np.ndarray, from_h_grad: np.ndarray) -> np.ndarray:
+        return np.stack([ops.feature_sums(from_x_grad), ops.feature_sums(from_h_grad)])
+
+
+class LSTM(Recurrent):
+    r"""$c_t = f \, c_{t-1} + i \, g$ and $h_t = o \tanh c_t$: gates write to a memory $c$, keep it and read it.
+
+    $x_t W + h_{t-1} U + b$ is cut into four blocks, which give $i$, $f$, $g$ and $o$: $g$ through $\tanh$, and
+    the gates through a sigmoid. The bias of $f$ starts at 1, so that the layer starts by remembering. The
+    arguments and shapes are those of `RNN`.
+
+    Examples:
+        >>> from minidl import LSTM, Sequential
+        >>> [w.shape for w in Sequential([LSTM(8)], input_shape=(20, 3)).get_weights()]
+        [(3, 32), (8, 32), (32,)]
+    """
+
+    blocks, states = 4, 2
+
+    # --8<-- [start:lstm]
+    def step(self, from_x: np.ndarray, from_h: np.ndarray, state: State) -> tuple[State, Any]:
+        i, f, g, o = self.split(from_x + from_h)
+        i, f, g, o = sigmoid(i), sigmoid(f), np.tanh(g), sigmoid(o)
+        kept, written = f * state[1], i * g
+        c = kept + written
+        read = np.tanh(c)
+        h = o * read
+        return [h, c], (i, f, g, o, kept, written, read, h)
+
+    def step_backward(self, grads: State, saved: Any) -> tuple[np.ndarray, np.ndarray, State]:
+        i, f, g, o, kept, written, read, h = saved
+        c_grad = grads[1] + grads[0] * (o - h * read)
+        i_grad, f_grad = c_grad * written * (1 - i), c_grad * kept * (1 - f)
+        g_grad, o_grad = c_grad * (i - written * g), grads[0] * h * (1 - o)
+        grad = np.concatenate([i_grad, f_grad, g_grad, o_grad], axis=1)
+        return grad, grad, [0, c_grad * f]
+
+    # --8<-- [end:lstm]
+
+    def new_bias(self, width: int, rng: np.random.Generator) -> Parameter:
+        return Parameter.drawn(lambda shape, rng: np.repeat([0.0, 1.0, 0.0, 0.0], self.units), (width,), rng)
