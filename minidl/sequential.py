@@ -77,15 +77,15 @@ class Sequential(Trainee):
 
     def fit(
         self,
-        x: ArrayLike,
-        y: ArrayLike,
+        x: ArrayLike | Iterable[Any],
+        y: ArrayLike | None = None,
         *,
         loss: Loss | None = None,
         optimizer: Optimizer | None = None,
         epochs: int = 1,
         batch_size: int | None = 128,
         shuffle: bool = True,
-        validation_data: Sequence[ArrayLike] | None = None,
+        validation_data: Iterable[Any] | None = None,
         validation_split: float | None = None,
         metrics: Iterable[Metric] | None = None,
         sample_weight: ArrayLike | None = None,
@@ -95,14 +95,15 @@ class Sequential(Trainee):
         """Train for `epochs` more passes over the data, and return those epochs' figures.
 
         Args:
-            x: The inputs, `(n, ...)`: an array, a memory map, nested lists or a DataFrame.
+            x: The inputs, `(n, ...)`: an array, a memory map, nested lists, a DataFrame or SciPy's sparse
+                rows. With no `y`, any iterable of batches `(x, y)` or `(x, y, sample_weight)`, taken as they come.
             y: The targets, as the loss takes them.
             loss: Becomes `self.loss`, so a later `fit` needs none.
             optimizer: Becomes `self.optimizer`, likewise.
             epochs: How many passes to make.
             batch_size: Rows for each update. None is all of them.
             shuffle: Whether each epoch takes the rows in a new order.
-            validation_data: `(x, y)` or `(x, y, sample_weight)`, scored after each epoch as `val_loss`, ...
+            validation_data: `(x, y)`, `(x, y, sample_weight)` or such batches, scored after each epoch as `val_loss`...
             validation_split: The share of rows to hold out for that instead. They are picked at random, or
                 are the last ones if `shuffle` is False, and are the same in every later `fit` on this data.
             metrics: Names from [`minidl.metrics`][minidl.metrics], or functions `f(y_true, y_pred)`. They
@@ -114,7 +115,7 @@ class Sequential(Trainee):
         loss, optimizer = self._required("loss", loss, Loss), self._required("optimizer", optimizer, Optimizer)
         asked, hooks = self._metrics(metrics), listed(callbacks)
         with self.unbuilt_on_error():
-            data = intake.training_data(self, x, y, sample_weight, loss)
+            data = intake.training_source(self, x, y, sample_weight, loss)
             data, held_out = intake.hold_out(self, data, validation_data, validation_split, shuffle, loss)
             fit = Fit(self, data, held_out, loss, optimizer, asked, epochs, batch_size, shuffle, hooks, verbose)
         return fit.run()
@@ -124,16 +125,16 @@ class Sequential(Trainee):
         loss, optimizer = self._required("loss", None, Loss), self._required("optimizer", None, Optimizer)
         with self.unbuilt_on_error():
             data = intake.training_data(self, x, y, sample_weight, loss).weighed()
-            adapting.check_adapted(self.executor(data, loss, training=True, outputs=False).plan.parts)
+            adapting.check_adapted(self.executor(data, loss, training=True, with_outputs=False).plan.parts)
             optimizer.warn_if_spent()
-            (losses,) = self.take_steps(data, data.rows[None], outputs=False, where=f"step {optimizer.steps + 1}")
+            (losses,) = self.take_steps(data, data.rows[None], f"step {optimizer.steps + 1}", with_outputs=False)
         self.remember(data)
         return data.mean_loss(slice(None), losses)
 
     def evaluate(
         self,
-        x: ArrayLike,
-        y: ArrayLike,
+        x: ArrayLike | Iterable[Any],
+        y: ArrayLike | None = None,
         *,
         loss: Loss | None = None,
         metrics: Iterable[Metric] | None = None,
@@ -143,18 +144,17 @@ class Sequential(Trainee):
         """The loss and the metrics over all these rows. `loss` and `metrics` default to those of `fit`."""
         loss = self._required("loss", loss, Loss)
         with self.unbuilt_on_error():
-            data = intake.examples(self, x, y, sample_weight, loss)
-            wanted = scoring.metrics_for(loss, self._metrics(metrics), data)
+            data = intake.source(self, intake.checker(self, loss), x, y, sample_weight)
+            wanted = scoring.metrics_for(loss, self._metrics(metrics), data.first)
             return scoring.evaluate(self, data, loss, wanted, batch_size)
 
-    def predict(self, x: ArrayLike, *, batch_size: int | None = None) -> np.ndarray:
+    def predict(self, x: ArrayLike | Iterable[Any], *, batch_size: int | None = None) -> np.ndarray:
         """The outputs, `(n, ...)`, in a new array. Several threads may call this at once.
 
-        Large inputs are split into chunks by themselves. `batch_size` is only needed to bound the memory of
-        a model with a layer that is not `rowwise`.
+        `x` is as in `fit`, and its rows may have any shape that the weights fit. Large inputs are split into
+        chunks by themselves, so `batch_size` is only for bounding the memory of a layer that is not `rowwise`.
         """
-        data = intake.inputs(self, x)
-        return self.executor(data).infer(data, batch_size)[0]
+        return self.outputs_for(intake.input_source(self, x), batch_size)
 
     def activations(self, x: ArrayLike) -> list[np.ndarray]:
         """Each layer's output for `x`, as in `predict`."""

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from minidl.engine.data import Data
+from minidl.engine.streams import Source, Stream
 from minidl.layers import Context, Layer, Standardize
 from minidl.support import substituted, validation
 
@@ -18,12 +18,14 @@ class _Tap(Layer):
         raise _Reached(x)
 
 
-def adapt(model: Layer, data: Data) -> None:
+def adapt(model: Layer, source: Source) -> None:
     """Adapt, in order, each `Standardize` that has not learned its statistics yet."""
     for layer in model.walk():
         if isinstance(layer, Standardize) and not layer.adapted:
+            if isinstance(source, Stream):
+                source.needs_restart("Standardize to learn from", "Or call the layer's .adapt(x) first.")
             tapped = substituted(model, {layer: _Tap()} | {parameter: parameter for parameter in model.state()})
-            layer.adapt_to_blocks(_arrivals(tapped, data, data.rows))
+            layer.adapt_to_blocks(_arrivals(tapped, source))
 
 
 def check_adapted(layers: Iterable[object]) -> None:
@@ -32,10 +34,11 @@ def check_adapted(layers: Iterable[object]) -> None:
         raise ValueError("Standardize has not seen the data yet: call its .adapt(x) first.")
 
 
-def _arrivals(tapped: Layer, data: Data, rows: np.ndarray) -> Iterator[np.ndarray]:
-    step = max(32, validation.BLOCK_VALUES // data.x[0].size)
-    for start in range(0, len(rows), step):
-        try:
-            tapped.forward(data.for_layers(rows[start : start + step]), Context(rng=0).child(0, tapped))
-        except _Reached as reached:
-            yield reached.args[0]
+def _arrivals(tapped: Layer, source: Source) -> Iterator[np.ndarray]:
+    for data in source.pieces():
+        rows, step = data.rows, max(32, validation.BLOCK_VALUES * len(data.x) // data.x.size)
+        for start in range(0, len(rows), step):
+            try:
+                tapped.forward(data.for_layers(rows[start : start + step]), Context(rng=0).child(0, tapped))
+            except _Reached as reached:
+                yield reached.args[0]

@@ -1,16 +1,17 @@
 """A model's executors, each kept for as long as nothing that it depends on is assigned."""
 
 import itertools
-import operator
-from collections.abc import Iterable
 from typing import Any
 
 from minidl.engine import backend
 from minidl.engine.eager import Eager
+from minidl.engine.fingerprints import Fingerprint
 from minidl.engine.plan import Plan, Task
 from minidl.engine.step import Executor
 from minidl.layers.containers import Chain
 from minidl.losses import Loss
+
+MOST_KEPT = 256  # each length of sequence has its own
 
 
 def executor_for(plan: Plan, compiled: bool) -> Executor:
@@ -20,18 +21,6 @@ def executor_for(plan: Plan, compiled: bool) -> Executor:
     from minidl.engine.replayed import Replayed  # which needs numba
 
     return Replayed(plan)
-
-
-class Fingerprint:
-    """Tells, in a microsecond or two, whether any attribute of some objects has been assigned since."""
-
-    def __init__(self, objects: Iterable[Any]) -> None:
-        self.live = [vars(each).values() for each in objects]
-        self.then = [*itertools.chain(*self.live)]
-
-    def matches(self) -> bool:
-        now = [*itertools.chain(*self.live)]
-        return len(now) == len(self.then) and all(map(operator.is_, now, self.then))
 
 
 class Executors:
@@ -50,10 +39,14 @@ class Executors:
         kept = self.kept.get(key)
         if kept and kept[0] == own and kept[1].matches():
             return kept[2]
+        if kept and kept[0] == own:  # the others are likely stale too, and hold on to old arrays
+            self.kept = {key: each for key, each in list(self.kept.items()) if each[1].matches()}
         learners = {parameter: scale for parameter, scale in model.scales().items() if scale and task.training}
         executor = executor_for(Plan(model, task, loss and loss.for_columns(columns), learners), compiled)
         # Other layers may change in ways that a fingerprint cannot see, such as a list that grows.
         if all(layer.traceable for layer in model.walk()):
             watched = [*itertools.islice(model.walk(), 1, None), *model.state(), *filter(None, [loss])]
+            if len(self.kept) >= MOST_KEPT:
+                self.kept = {}
             self.kept[key] = own, Fingerprint(watched), executor
         return executor

@@ -13,7 +13,7 @@ from minidl.support import Shape
 
 # The activations of one chunk: few enough for the cache, and enough to hide Python's cost, if there is any.
 CHUNK_VALUES, REPLAYED_CHUNK_VALUES = 600_000, 240_000
-MOST_LANES = 8
+MOST_CHUNK_VALUES, MOST_LANES = 16_000_000, 8
 #: Chunks dealt into lanes. Each lane sums the gradients of its own chunks, and the lanes are added in order.
 Lanes = list[list[slice]]
 
@@ -24,7 +24,8 @@ class Cutter:
     def __init__(self, plan: Plan, fewest_rows: float) -> None:
         weights = sum(parameter.value.size for parameter in plan.state)
         self.plan = plan
-        self.fewest_rows = max(4 * weights / plan.row_values, fewest_rows)  # a chunk reads all the weights
+        # A chunk reads all the weights, so it must be worth that.
+        self.fewest_rows = max(min(4 * weights, MOST_CHUNK_VALUES) / plan.row_values, fewest_rows)
 
     def chunks(self, count: int, is_replayed: bool = False) -> list[slice]:
         """The chunks of `count` rows."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from minidl.layers import Standardize
 from minidl.support import real
+from minidl.support.sparse import SparseRows
 from minidl.support.validation import Range
 
 Rows = slice | np.ndarray
@@ -28,6 +30,7 @@ class Data:
     centring: Standardize | None = None
     targets: Any = None
     weights: np.ndarray | None = None
+    weight_unit: float = 1.0
     #: The names of the targets' columns.
     columns: list[str] | None = None
     #: The numbers of the rows that count, or None for all.
@@ -45,13 +48,28 @@ class Data:
         """The numbers of the rows that count."""
         return np.arange(len(self.x)) if self.chosen is None else self.chosen
 
+    @property
+    def first(self) -> Data:
+        """Like `pieces` and `checked_by`, this lets arrays stand wherever a `Stream` does."""
+        return self
+
+    def pieces(self) -> Iterator[Data]:
+        """All of it, as one piece."""
+        yield self
+
+    def checked_by(self, check: Callable[..., Data]) -> Data:
+        """The same rows for another model."""
+        return check(*self.given).only(self.chosen)
+
     def only(self, rows: np.ndarray | None) -> Data:
         """The same arrays, of which these rows count."""
         return dataclasses.replace(self, chosen=rows)
 
     def take(self, array: np.ndarray, rows: Rows) -> np.ndarray:
         """Some rows of `x` or `targets` as a plain array, which is read-only if it is the user's memory."""
-        if isinstance(rows, slice):
+        if isinstance(array, SparseRows):
+            picked = array.dense(rows, array.dtype if self.centring else self.dtype)
+        elif isinstance(rows, slice):
             picked = array[rows]
             picked.setflags(write=False)
         else:  # take() is the quicker, but would first copy the whole of an array that is not plain
@@ -65,11 +83,13 @@ class Data:
         """Some rows of `x` for the layers themselves, of which the first may do its own narrowing."""
         return self.x[rows].astype(np.float64) if self.centring else self.take(self.x, rows)
 
-    def weighed(self) -> Data:
-        """With the weights scaled so that the rows that count have a mean weight of 1."""
-        if self.weights is None:
+    def weighed(self, unit: float | None = None) -> Data:
+        """With the weights counted in this unit, which is by default the mean weight of the rows that count."""
+        if self.weights is None and unit in (None, 1):
             return self
-        return dataclasses.replace(self, weights=self.weights / self.weights[self.rows].mean())
+        weights = np.ones(len(self.x)) if self.weights is None else self.weights
+        unit = unit or float(weights[self.rows].mean())
+        return dataclasses.replace(self, weights=weights / unit, weight_unit=unit)
 
     def shares(self, batches: np.ndarray) -> np.ndarray:
         """Each row's share of its batch's loss, for row numbers of shape (batches, size).

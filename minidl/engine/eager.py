@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+from collections import ChainMap
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +14,7 @@ from minidl.engine.chunks import Cutter, Draws, Lanes, Results
 from minidl.engine.data import Data, Rows
 from minidl.engine.plan import Plan
 from minidl.engine.step import Work, inference, training_step
-from minidl.layers import Context
+from minidl.layers import Context, Parameter
 from minidl.optimizers import Optimizer
 from minidl.support import threads, whole
 
@@ -43,10 +46,11 @@ class Eager:
             targets = data.targets if data.targets is None or data.chosen is None else data.targets[data.chosen]
             return rest.infer(Data(data.dtype, between, data.x_range, targets=targets))
         cut = self.cutter.chunks(count) if batch_size is None else chunks.slices(count, whole("batch_size", batch_size))
-        results = Results(count)
+        results, draws = Results(count), Draws(Context(rng=0).uniform, count)
 
         def infer_chunk(index: int) -> None:
-            results.put(cut[index].start, self.call(inference, self.plan, Context(rng=0), *taken(data, cut[index])))
+            ctx = Context(rng=index, uniform=draws.for_chunk(cut[index]) if self.plan.rowwise else None)
+            results.put(cut[index].start, self.call(inference, self.plan, ctx, *taken(data, cut[index])))
 
         if self.plan.rowwise:
             with threads.single_threaded_blas:  # even for one chunk: BLAS rounds differently on more threads
@@ -63,7 +67,8 @@ class Eager:
         size = batches.shape[1]
         results, lanes = Results(batches.size), self.cutter.lanes(size)
         while len(self.lane_plans) < len(lanes):
-            self.lane_plans.append(self.plan.with_arrays(lambda p: (p.value, np.zeros(p.grad.shape, p.grad.dtype))))
+            spares = [pack.views_of(pack.spare(len(self.lane_plans))) for pack in optimizer.packs]
+            self.lane_plans.append(self.plan.with_arrays(functools.partial(_arrays_in_lane, ChainMap(*spares))))
         with threads.single_threaded_blas if len(lanes) > 1 else threads.blas_threads_for(size * self.largest):
             for step, shares in enumerate(data.shares(batches)):
                 training_step(_Batch(self, data, batches[step], shares, lanes, optimizer, rng, results, step * size))
@@ -91,8 +96,6 @@ class _Batch:
         draws = Draws(Context(rng=self.rng).uniform, len(self.rows))
 
         def run_lane(lane: int) -> None:
-            for parameter in plans[lane].learners if lane else ():
-                parameter.grad[...] = 0
             for chunk in self.lanes[lane]:
                 self._run(learn, plans[lane], chunk, draws)
 
@@ -100,6 +103,7 @@ class _Batch:
         for plan in plans[1:]:
             for parameter, stand_in in zip(plans[0].learners, plan.learners, strict=True):
                 parameter.grad += stand_in.grad
+                stand_in.grad[...] = 0
 
     def _run(self, learn: Work, plan: Plan, chunk: slice, draws: Draws | None) -> None:
         ctx = Context(plan.task.training, self.rng, draws.for_chunk(chunk) if draws else None)
@@ -108,7 +112,13 @@ class _Batch:
         self.results.put(self.start + chunk.start, self.executor.call(learn, plan, ctx, *arrays))
 
     def update(self) -> None:
+        for pack in self.optimizer.packs if self.executor.plan.task.keeps_gradients else ():
+            pack.kept_gradients[...] = pack.flat[1]
         self.optimizer.step_packed()
+
+
+def _arrays_in_lane(grads: Mapping[Parameter, np.ndarray], parameter: Parameter) -> tuple[np.ndarray, np.ndarray]:
+    return parameter.value, grads[parameter] if parameter in grads else np.zeros_like(parameter.grad)
 
 
 def taken(data: Data, chunk: slice) -> list[np.ndarray]:

@@ -1,24 +1,57 @@
 """Turning what a user passes into `Data`. All is checked here, once, and nothing large is copied."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from minidl.engine import reuse, scales
+from minidl.engine import reuse, scales, shapes
 from minidl.engine.data import SPLIT_SEED, Data, Seen
 from minidl.engine.model import Model
-from minidl.layers import Conv2D, Dense, GlobalAvgPool2D, RandomShift, Standardize
-from minidl.layers.windows import Windowed
+from minidl.engine.streams import Source, Stream, is_stream
+from minidl.layers import Conv2D, Dense, Standardize
 from minidl.losses import Loss
 from minidl.support import overrides, validation
 
 
+def input_source(model: Model, x: Any) -> Source:
+    """Inputs with no targets: an array, or a stream of batches."""
+    if type(x) is np.ndarray or not is_stream(x, model.input_shape, has_targets=False):
+        return inputs(model, x)
+    return Stream(x, functools.partial(inputs, model), "x", has_targets=False)
+
+
+def source(model: Model, check: Callable[..., Data], x: Any, y: Any, sample_weight: Any, name: str = "x") -> Source:
+    """Arrays or, with no `y`, a stream of batches, as `check(x, y, sample_weight)` makes them."""
+    if y is not None:
+        return check(x, y, sample_weight)
+    if sample_weight is not None or not is_stream(x, model.input_shape, has_targets=True):
+        raise ValueError(f"Give y as well, or give as {name} an iterable of batches: (x, y) or (x, y, sample_weight).")
+    return Stream(x, check, name)
+
+
+def checker(model: Model, loss: Loss, seen: Seen | None = None) -> Callable[..., Data]:
+    """`examples` for this model and loss."""
+    return functools.partial(examples, model, loss=loss, seen=seen)
+
+
+def training_source(model: Model, x: Any, y: Any, sample_weight: Any, loss: Loss) -> Source:
+    """What to train on. A stream's later batches must have the columns of its first."""
+    given = source(model, functools.partial(training_data, model, loss=loss), x, y, sample_weight)
+    if isinstance(given, Stream) and given.first.seen:
+        given.check = checker(model, loss, dataclasses.replace(given.first.seen, x_range=model.seen.x_range))
+    return given
+
+
 def inputs(model: Model, x: Any) -> Data:
     """Check `x`, and build the model for it if that is still to do."""
-    source = _in_order(model, x, model.seen)
-    return _inputs(model, validation.numeric_array("x", source), source, model.seen)
+    table = _in_order(model, x, model.seen)
+    rows = validation.numeric_array("x", table)
+    shapes.check_fits(model, rows.shape)
+    return _inputs(model, rows, table, model.seen)
 
 
 def examples(model: Model, x: Any, y: Any, sample_weight: Any, loss: Loss, seen: Seen | None = None) -> Data:
@@ -28,8 +61,7 @@ def examples(model: Model, x: Any, y: Any, sample_weight: Any, loss: Loss, seen:
     x = _in_order(model, x, seen)
     y = validation.in_order("y", y, seen.target_columns if len(seen.target_columns or ()) > 1 else None)
     rows, targets = validation.numeric_array("x", x), validation.numeric_array("y", y)
-    if model.input_shape is not None:
-        validation.check_row_shape(rows, model.input_shape)
+    shapes.check_fits(model, rows.shape)
     validation.check_same_length("y", targets, len(rows))
     validation.finite_range("y", targets, model.dtype, y)
     data = _inputs(model, rows, x, seen)
@@ -58,13 +90,15 @@ def training_data(model: Model, x: Any, y: Any, sample_weight: Any, loss: Loss) 
 
 
 def hold_out(
-    model: Model, data: Data, given: Any, fraction: float | None, shuffle: bool, loss: Loss
-) -> tuple[Data, Data | None]:
+    model: Model, data: Source, given: Any, fraction: float | None, shuffle: bool, loss: Loss
+) -> tuple[Source, Source | None]:
     """The data to train on, and the validation data if there is any."""
-    assert data.seen is not None
     if given is not None and fraction:
         raise ValueError("Give validation_data or validation_split, not both.")
     if fraction:
+        if isinstance(data, Stream):
+            raise ValueError("validation_split needs arrays. With a stream of batches, give validation_data.")
+        assert data.seen is not None
         if data.seen.split is None:
             data.seen = dataclasses.replace(data.seen, split=SPLIT_SEED if shuffle else "tail")
         rows, held = data.seen.split_rows(len(data), fraction)
@@ -73,11 +107,13 @@ def hold_out(
         return data.only(rows), data.only(held)
     if given is None:
         return data, None
+    check = checker(model, loss, data.first.seen)
+    if is_stream(given, model.input_shape, has_targets=True) and not (isinstance(given, tuple) and len(given) < 4):
+        return data, Stream(given, check, "validation_data")
     if not isinstance(given, tuple | list) or len(given) not in (2, 3):
-        raise ValueError("validation_data must be (x, y) or (x, y, sample_weight).")
-    x, y, weights = [*given, None][:3]
+        raise ValueError("validation_data must be (x, y) or (x, y, sample_weight), or an iterable of such batches.")
     try:
-        return data, examples(model, x, y, weights, loss, data.seen)
+        return data, check(*[*given, None][:3])
     except ValueError as error:
         raise ValueError(f"In validation_data: {error}") from None
 
@@ -94,27 +130,19 @@ def _in_order(model: Model, x: Any, seen: Seen) -> Any:
     return validation.in_order("x", x, _columns(model, seen)) if hasattr(x, "columns") else x
 
 
-def _inputs(model: Model, x: np.ndarray, source: Any, seen: Seen) -> Data:
+def _inputs(model: Model, x: np.ndarray, table: Any, seen: Seen) -> Data:
     if model.input_shape is None:
         with model.unbuilt_on_error():
-            _check_channels_last(model, x)
+            shapes.check_channels_last(model, x.shape)
             model.build_for(x.shape[1:])
-            return _inputs(model, x, source, seen)
-    x_range = validation.finite_range("x", x, model.dtype, source)
-    validation.check_row_shape(x, model.input_shape)
-    for rows in validation.blocks(x) if x.size > validation.BLOCK_VALUES else [slice(None)]:
-        model.check_input(x[rows])
+            return _inputs(model, x, table, seen)
+    x_range = validation.finite_range("x", x, model.dtype, table)
+    if type(x) is np.ndarray and x.size <= validation.BLOCK_VALUES:
+        model.check_input(x)
+    elif model.takes_indices or any(overrides(layer, "check_input") for layer in model.walk()):
+        for rows in validation.blocks(x):
+            model.check_input(x[rows])
     if seen.x_range is not None:
         scales.warn_if_rescaled(x_range, seen.x_range, x.size)
     first = None if x.dtype == model.dtype or np.can_cast(x.dtype, model.dtype) else model.leading()
     return Data(model.dtype, x, x_range, first if type(first) is Standardize else None)
-
-
-def _check_channels_last(model: Model, x: np.ndarray) -> None:
-    first = next((layer for layer in model.in_turn() if not isinstance(layer, Standardize)), None)
-    takes_images = isinstance(first, Windowed | RandomShift | GlobalAvgPool2D)
-    if takes_images and x.ndim == 4 and x.shape[1] in (1, 3, 4) and min(x.shape[2:]) > 4:
-        raise ValueError(
-            f"x has shape {x.shape}, which would mean {x.shape[3]} channels. {validation.CHANNELS_LAST} "
-            f"If there really are so many, give the model input_shape={x.shape[1:]}."
-        )

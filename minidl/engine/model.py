@@ -16,6 +16,7 @@ from minidl.engine.data import Data, Seen
 from minidl.engine.plan import Plan, Task
 from minidl.engine.state import TrainingState
 from minidl.engine.step import Executor
+from minidl.engine.streams import Source
 from minidl.layers import Layer
 from minidl.layers.containers import Chain
 from minidl.losses import Loss
@@ -87,18 +88,26 @@ class Model(Chain):
                     self.executors = Executors()
                 raise
 
-    def executor(self, data: Data, loss: Loss | None = None, training: bool = False, outputs: bool = True) -> Executor:
-        """What runs the layers, and perhaps a loss, on rows like these."""
-        task = Task(data.x.shape[1:], data.centring is not None, training, outputs)
-        return self.executors.get(self, task, loss, data.columns)
+    def executor(self, data: Data, loss: Loss | None = None, **wants: bool) -> Executor:
+        """What runs the layers, and perhaps a loss, on rows like these. `wants` are fields of a `Task`."""
+        return self.executors.get(self, Task(data.x.shape[1:], data.centring is not None, **wants), loss, data.columns)
 
-    def take_steps(self, data: Data, batches: np.ndarray, outputs: bool, where: str) -> list[np.ndarray]:
-        """Take a step for each row of `batches`, or none if any fails. Gives the rows' losses, then `outputs`."""
-        optimizer, executor = self.optimizer, self.executor(data, self.loss, True, outputs)
+    def outputs_for(self, source: Source, batch_size: int | None) -> np.ndarray:
+        """The outputs for all the rows, in a new array."""
+        if isinstance(source, Data):
+            return self.executor(source).infer(source, batch_size)[0]
+        outputs = [self.outputs_for(data, batch_size) for data in source.pieces()]
+        if len(shapes := {each.shape[1:] for each in outputs}) > 1:
+            raise ValueError(f"The batches give outputs of shapes {sorted(shapes)}: call predict on each by itself.")
+        return np.concatenate(outputs)
+
+    def take_steps(self, data: Data, batches: np.ndarray, where: str, **wants: bool) -> list[np.ndarray]:
+        """Take a step for each row of `batches`, or none if any fails. Gives the plan's results."""
+        optimizer, executor = self.optimizer, self.executor(data, self.loss, training=True, **wants)
         assert optimizer is not None
         if not optimizer.has_packed(executor.plan.learners):
             optimizer.pack(executor.plan.learners)
-            executor = self.executor(data, self.loss, True, outputs)  # packing moved the weights
+            executor = self.executor(data, self.loss, training=True, **wants)  # packing moved the weights
         plan, statistics = executor.plan, [each for each in executor.plan.state if not each.trainable]
         for pack in optimizer.packs:
             pack.flat[1] = 0  # gradients that an open loop left behind
@@ -125,7 +134,21 @@ class Model(Chain):
         """Note that the model trains on this data."""
         if self.seen.x_range is None or (self.optimizer and self.optimizer.steps <= 1):
             reuse.note_trained(self)
-        self.seen = data.seen or self.seen
+        seen = data.seen or self.seen
+        both = (*data.x_range, *(seen.x_range or ()), *(self.seen.x_range or ()))
+        self.seen = Seen(seen.columns, seen.target_columns, (min(both), max(both)), seen.split)
+
+    @contextlib.contextmanager
+    def showing_gradients(self) -> Iterator[None]:
+        """A block in which each `.grad` is that of the last step, which had `keeps_gradients`."""
+        packs = self.optimizer.packs if self.optimizer else []
+        for pack in packs:
+            pack.flat[1] = pack.kept_gradients
+        try:
+            yield
+        finally:
+            for parameter in (parameter for pack in packs for parameter in pack.parameters):
+                parameter.grad[...] = 0
 
     def gradients_on(self, data: Data, loss: Loss, training: bool) -> list[np.ndarray]:
         """Every parameter's gradient over all the rows, found on stand-ins that leave the model alone."""

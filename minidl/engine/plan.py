@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -25,6 +26,8 @@ class Task(NamedTuple):
     training: bool = False
     #: Whether the outputs are wanted as well as the losses.
     with_outputs: bool = True
+    #: Whether each step leaves a copy of its gradients in each pack's `kept_gradients`.
+    keeps_gradients: bool = False
 
 
 class Plan:
@@ -58,6 +61,7 @@ class Plan:
         self.traceable = all(part.traceable for part in self.parts) and model.checks_all_indices
         #: Roughly how many values a row takes up on its way through.
         self.row_values = values_per_row(layers, task.input_shape)
+        self.output_values = math.prod(model.output_shape(task.input_shape))
 
     def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
         """The outputs: logits, if the last activation was joined with the loss."""

@@ -78,6 +78,8 @@ class _SymbolicBatch:
                 other[...] = 0
 
     def update(self) -> None:
+        for pack in self.optimizer.packs if self.plan.task.keeps_gradients else ():
+            self.tape.existing(pack.kept_gradients)[...] = self.tape.existing(pack.flat[1])
         groups: list[Any] = [self._group(pack) for pack in self.optimizer.packs]
         self.optimizer.apply(groups)
 
@@ -101,8 +103,9 @@ class StepTape:
         """As `Executor.train`."""
         size, x = batches.shape[1], data.x
         results = [np.empty((len(batches), *shape), np.float32) for shape in self.results]
-        in_place = x.dtype == np.float32 and x.flags.c_contiguous and x.flags.aligned and len(x) < 2**31
-        values = self.drawn + size * (data.targets[0].size + (0 if in_place else x[0].size))
+        is_plain = isinstance(x, np.ndarray) and x.flags.c_contiguous and x.flags.aligned
+        in_place = is_plain and x.dtype == np.float32 and len(x) < 2**31
+        values = self.drawn + size * (data.targets[0].size + (0 if in_place else x.size // len(x)))
         for first in range(0, len(batches), at_once := max(1, AHEAD_VALUES // values)):
             some = batches[first : first + at_once]
             count, rows = len(some), some.ravel()

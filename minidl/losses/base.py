@@ -12,6 +12,10 @@ from minidl.support import Configurable, Shape, overrides, validation
 RowLosses = tuple[np.ndarray, np.ndarray]
 
 
+class NothingToMeasureError(ValueError):
+    """Every row has a weight of zero."""
+
+
 class Loss(Configurable):
     r"""The weighted mean of a loss for each row: $L = \sum_i w_i \ell_i / \sum_i w_i$.
 
@@ -48,6 +52,8 @@ class Loss(Configurable):
         shape = (len(targets), *output_shape)
         if targets.shape != shape and shape != (*targets.shape, 1) and targets.shape != (*shape, 1):
             labels = targets.size == len(targets)
+            if labels and len(output_shape) > 1:
+                raise one_target_for_many_positions(shape)
             raise ValueError(
                 f"The outputs have shape {shape} but the targets have shape {targets.shape}; they must match."
                 + labels * " If these are class numbers, pass minidl.data.one_hot(y), or use CrossEntropy()."
@@ -72,8 +78,10 @@ class Loss(Configurable):
             given = validation.sample_weights(sample_weight, len(targets))
             weights = given if weights is None else weights * given
         if weights is not None and not weights.any():
-            raise ValueError("Every row has a weight of zero, so there is no loss to measure.")
-        return targets, None if weights is None else weights / weights.max()  # so that no sum overflows
+            raise NothingToMeasureError("Every row has a weight of zero or is ignored, so there is no loss to measure.")
+        if weights is not None and not 1e-100 < weights.max() < 1e100:
+            weights = weights / weights.max()  # so that no sum overflows
+        return targets, weights
 
     def measured(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """What `rows` gives, checked, and with None for a gradient that it leaves out."""
@@ -114,6 +122,14 @@ class Loss(Configurable):
         shares = np.full(len(outputs), 1 / len(outputs)) if weights is None else weights / weights.sum()
         losses, grad = self.weighted(outputs.astype(dtype, copy=False), targets.astype(dtype), shares.astype(dtype))
         return float(losses @ shares), grad
+
+
+def one_target_for_many_positions(shape: Shape) -> ValueError:
+    """The error for outputs that are still images or sequences, when each row has a single target."""
+    return ValueError(
+        f"The outputs have shape {shape}, but there is one target a row. For images, put Flatten() before the first "
+        "Dense. For sequences, reduce the steps with GlobalAvgPool1D() or a recurrent layer, or give a target for each."
+    )
 
 
 def row_sums(values: np.ndarray) -> np.ndarray:

@@ -9,8 +9,8 @@ import numpy as np
 
 from minidl.layers.activations import Sigmoid, Softmax, inside, sigmoid
 from minidl.layers.base import Layer
-from minidl.losses.base import Loss, RowLosses, mean_by_row, row_sums
-from minidl.support import Shape, real, validation
+from minidl.losses.base import Loss, RowLosses, mean_by_row, one_target_for_many_positions, row_sums
+from minidl.support import Shape, real, validation, whole
 
 
 class LogLoss(Loss):
@@ -26,6 +26,10 @@ class LogLoss(Loss):
         other = copy.copy(self)
         vars(other).update(settings)
         return other
+
+    def by_position(self, targets: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Targets and outputs with a row for each position that counts, for the metrics."""
+        return (targets.reshape(-1, 1), outputs.reshape(-1, 1)) if outputs.ndim > 2 else (targets, outputs)
 
     def not_probabilities(self, why: str) -> ValueError:
         """The error for outputs that this loss cannot read."""
@@ -69,15 +73,16 @@ def _by_position(name: str, weights: Mapping[Any, float], columns: list[str] | N
 
 
 class CrossEntropy(LogLoss):
-    r"""The mean over rows of $-\sum_c t_c \log p_c$, for outputs of shape `(n, classes)`.
+    r"""The mean over rows or positions of $-\sum_c t_c \log p_c$, for outputs of shape `(n, ..., classes)`.
 
-    Targets are class numbers `(n,)`, or rows that sum to 1, such as one-hot rows.
+    Targets are class numbers `(n, ...)`, or have the outputs' shape and sum to 1 over the classes, as one-hot rows do.
 
     Args:
         label_smoothing: The share of each target that is spread evenly over all classes.
         class_weight: A weight for each class, as a list, or as a dict or a Series in which a missing class
             has 1. Its labels are class numbers, or the column names of one-hot targets.
         from_logits: Whether the outputs are raw scores, with no `Softmax` applied.
+        ignore: A label, such as that of padding, whose positions count in neither the loss nor the named metrics.
 
     Examples:
         >>> from minidl import CrossEntropy
@@ -87,10 +92,18 @@ class CrossEntropy(LogLoss):
 
     activation = Softmax
 
-    def __init__(self, *, label_smoothing: float = 0.0, class_weight: Any = None, from_logits: bool = False) -> None:
+    def __init__(
+        self,
+        *,
+        label_smoothing: float = 0.0,
+        class_weight: Any = None,
+        from_logits: bool = False,
+        ignore: int | None = None,
+    ) -> None:
         self.label_smoothing = real("label_smoothing", label_smoothing, below=1)
         self.class_weight = None if class_weight is None else _weights("class_weight", class_weight)
         self.from_logits = bool(from_logits)
+        self.ignore = None if ignore is None else whole("ignore", ignore, least=-(2**24))
 
     def for_columns(self, columns: list[str] | None) -> Self:
         if not isinstance(self.class_weight, Mapping):
@@ -98,60 +111,95 @@ class CrossEntropy(LogLoss):
         return self.but(class_weight=_by_position("class_weight", self.class_weight, columns))
 
     def rows(self, outputs: np.ndarray, targets: np.ndarray) -> RowLosses:
-        classes = outputs.shape[1]
-        if targets.shape[1] == 1:
-            targets = (targets == np.arange(classes, dtype=outputs.dtype)).astype(outputs.dtype)
+        classes, wanted = outputs.shape[-1], targets
+        if targets.shape[-1] == 1:
+            wanted = (targets == np.arange(classes, dtype=outputs.dtype)).astype(outputs.dtype)
+        losses, grad = self._at_each_position(outputs, wanted)
+        if outputs.ndim == 2:
+            return losses, grad
+        if self.ignore is None and self.class_weight is None:
+            return mean_by_row(losses, grad)
+        # A row's loss is the weighted mean of its positions, and `class_weights` weighs the row by their total.
+        weights = (wanted * self._by_class(classes).astype(outputs.dtype)).sum(axis=-1)
+        totals = np.maximum(row_sums(weights), 1e-30)
+        shares = weights / totals.reshape(-1, *(1,) * (weights.ndim - 1))
+        return row_sums(losses * shares), grad * shares.reshape(*shares.shape, 1)
+
+    def _at_each_position(self, outputs: np.ndarray, targets: np.ndarray) -> RowLosses:
         if self.label_smoothing:
-            targets = targets * (1 - self.label_smoothing) + self.label_smoothing / classes
+            targets = targets * (1 - self.label_smoothing) + self.label_smoothing / outputs.shape[-1]
         if not self.from_logits:
             if (np.abs(outputs.sum(axis=-1) - 1) > 1e-3).any():
                 raise self.not_probabilities("some rows of outputs do not sum to 1")
             losses, grad = self.log_terms(outputs, targets, inside(outputs))
-            return row_sums(losses), grad
+            return losses.sum(axis=-1), grad
         # --8<-- [start:joined]
         shifted = outputs - outputs.max(axis=-1, keepdims=True)
         powers = np.exp(shifted)
         total = powers.sum(axis=-1, keepdims=True)
-        return row_sums(targets * (np.log(total) - shifted)), powers / total - targets
+        return (targets * (np.log(total) - shifted)).sum(axis=-1), powers / total - targets
         # --8<-- [end:joined]
 
     def check_targets(self, targets: np.ndarray, output_shape: Shape) -> np.ndarray:
-        if len(output_shape) != 1 or output_shape[0] < 2:
+        *positions, classes = output_shape or (1,)
+        if classes < 2:
             raise ValueError(
-                "CrossEntropy takes one output for each of at least two classes, "
-                f"but rows have shape {output_shape}. "
+                f"CrossEntropy takes one output for each of at least two classes, but rows have shape {output_shape}. "
                 "End with Dense(classes), or use BinaryCrossEntropy() for a single output."
             )
-        classes = output_shape[0]
         if isinstance(self.class_weight, Mapping) and max(self.class_weight, default=0) >= classes:
             raise ValueError(f"class_weight names class {max(self.class_weight)}, but there are {classes} outputs.")
         if isinstance(self.class_weight, tuple | list) and len(self.class_weight) != classes:
             raise ValueError(f"class_weight has {len(self.class_weight)} entries, but there are {classes} outputs.")
+        if list(targets.shape[1:]) in (positions, [*positions, 1]) or (not positions and targets.size == len(targets)):
+            self._check_labels(targets.reshape(len(targets), *positions), classes)
+            return targets.reshape(len(targets), *positions, 1)
         if targets.size == len(targets):
-            labels = targets.reshape(-1).astype(np.float64)
-            for row in np.flatnonzero((labels < 0) | (labels >= classes) | (labels != np.floor(labels)))[:1]:
-                raise ValueError(
-                    f"With {classes} outputs a label is a whole number from 0 to {classes - 1}, "
-                    f"but y[{row}] is "
-                    f"{labels[row]:g}. Number the classes from 0, and give the last Dense one unit for each."
-                )
-            return targets.reshape(-1, 1)
+            raise one_target_for_many_positions((len(targets), *output_shape))
         targets = super().check_targets(targets, output_shape)
-        if targets.min() < 0 or (np.abs(targets.sum(axis=1, dtype=np.float64) - 1) > 1e-3).any():
+        if targets.min() < 0 or (np.abs(targets.sum(axis=-1, dtype=np.float64) - 1) > 1e-3).any():
             raise ValueError(
                 "Rows of targets must be one-hot, or probabilities that sum to 1. "
                 "For several labels a row, use Sigmoid() and BinaryCrossEntropy()."
             )
+        if self.ignore is not None:
+            raise ValueError(f"ignore={self.ignore} needs class numbers as targets: pass y.argmax(axis=-1).")
         return targets
 
+    def _check_labels(self, labels: np.ndarray, classes: int) -> None:
+        for rows in validation.blocks(labels):
+            some = labels[rows].astype(np.float64)
+            is_wrong = ((some < 0) | (some >= classes) | (some != np.floor(some))) & (
+                some != (0 if self.ignore is None else self.ignore)
+            )
+            for row, *rest in np.argwhere(is_wrong)[:1].tolist() if is_wrong.any() else ():
+                raise ValueError(
+                    f"With {classes} outputs a label is a whole number from 0 to {classes - 1}, but "
+                    f"y{[rows.start + row, *rest]} is {some[row, *rest]:g}. Number the classes from 0, and give the "
+                    "last Dense one unit for each. To leave a label out, pass it as ignore=."
+                )
+
+    def _by_class(self, classes: int) -> np.ndarray:
+        given = self.class_weight or {}
+        weights = np.ones(classes)
+        for label, weight in given.items() if isinstance(given, Mapping) else enumerate(given):
+            weights[label : label + 1] = weight
+        return weights * (np.arange(classes) != (-1 if self.ignore is None else self.ignore))
+
     def class_weights(self, targets: np.ndarray) -> np.ndarray | None:
-        if self.class_weight is None:
+        if self.class_weight is None and self.ignore is None:
             return None
-        by_class = self.class_weight
-        if isinstance(by_class, Mapping):
-            by_class = [by_class.get(c, 1.0) for c in range(max(targets.shape[1], int(targets.max()) + 1))]
-        by_class = np.array(by_class, np.float64)
-        return by_class[targets[:, 0].astype(int)] if targets.shape[1] == 1 else targets @ by_class
+        if targets.shape[-1] > 1:
+            return row_sums(targets @ self._by_class(targets.shape[-1]))
+        by_class, totals = self._by_class(max(int(targets.max()), 0) + 1), []
+        for labels in (targets[rows].astype(int) for rows in validation.blocks(targets)):
+            totals.append(row_sums(by_class[np.maximum(labels, 0)] * (labels >= 0)))
+        return np.concatenate(totals)
+
+    def by_position(self, targets: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        targets = targets.reshape(-1, *targets.shape[outputs.ndim - 1 :])
+        counts = slice(None) if self.ignore is None else targets != self.ignore
+        return targets[counts], outputs.reshape(len(targets), -1)[counts]
 
 
 class BinaryCrossEntropy(LogLoss):

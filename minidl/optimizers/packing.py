@@ -57,6 +57,11 @@ class Pack:
             self._spares[name] = self.zeros(1)[0]
         return self._spares[name]
 
+    @property
+    def kept_gradients(self) -> np.ndarray:
+        """Where a step's gradients are copied, if they are wanted after the update has cleared them."""
+        return self.spare("gradients")
+
     def views_of(self, row: np.ndarray) -> dict[Parameter, np.ndarray]:
         """Each parameter's part of such a row."""
         places = zip(self.parameters, self.starts, strict=True)

@@ -10,7 +10,7 @@ from minidl.support import Shape
 MAX_LAYERS = 5_000
 MAX_NESTING = 20
 MAX_AXES = 32
-MAX_VALUES = 1 << 24  # in a row of the input or of any layer's output
+MAX_VALUES = 1 << 26  # in a row of the input or of any layer's output
 
 
 def check_layers(model: Layer) -> None:

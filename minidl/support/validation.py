@@ -2,21 +2,19 @@
 
 import contextlib
 import itertools
-import math
 import numbers
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from minidl.support.arguments import Shape
+from minidl.support.sparse import SparseRows, is_sparse
 from minidl.support.threads import in_parallel
 
 Range = tuple[float, float]
 BLOCK_VALUES = 1 << 17  # few enough to stay in cache between two passes
-CHANNELS_LAST = "Channels come last: pass x.transpose(0, 2, 3, 1)."
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
@@ -87,17 +85,26 @@ def in_order(name: str, values: Any, columns: list[str] | None) -> Any:
 
 
 def numeric_array(name: str, values: Any) -> np.ndarray:
-    """`values` as an array of numbers with at least one row."""
+    """`values` as an array of numbers with at least one row. Only `x` may be sparse, and then it stays so."""
+    if type(values) is not np.ndarray and is_sparse(values):
+        if name != "x" or values.dtype.kind not in "biuf" or 0 in values.shape:
+            raise ValueError(f"{name} cannot be {values!r}. Only x may be sparse, with real numbers: use toarray().")
+        return cast(np.ndarray, SparseRows(values))
     if isinstance(values, np.ndarray) and hasattr(values, "mask"):
         values = np.ma.filled(values.astype(float), np.nan)
     try:
         array = np.asarray(values)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} must be an array of numbers with no gaps, in rows of one length: {error}") from None
+        raise ValueError(
+            f"{name} must be an array of numbers with no gaps, in rows of one length. Pad shorter sequences with "
+            f"Embedding's padding= index, or pass batches that each have one length. ({error})"
+        ) from None
     if array.dtype == object and not any(isinstance(item, str | bytes) for item in array.flat):
         # Such as a DataFrame that mixes booleans and numbers, or has pandas.NA in it.
         with contextlib.suppress(TypeError, ValueError):
             array = np.where(values.isna() if hasattr(values, "isna") else False, np.nan, array).astype(float)
+    if array.dtype == object and array.size and np.ndim(array.flat[0]):
+        return numeric_array(name, array.tolist())  # such as a Series of lists
     if array.dtype.kind not in "biuf" and array.size:
         raise _not_numbers(name, array, values)
     if array.ndim == 0 or array.size == 0:
@@ -113,6 +120,12 @@ def blocks(array: np.ndarray) -> Iterator[slice]:
 
 def finite_range(name: str, array: np.ndarray, dtype: DTypeLike = np.float64, source: Any = None) -> Range:
     """The least and the greatest value, provided that all are finite in `dtype`. `source` may label them."""
+    limit = _LARGEST_FLOAT32 if dtype == np.float32 else sys.float_info.max
+    if isinstance(array, SparseRows):
+        stored = array.matrix.data
+        for index in np.flatnonzero(~(np.abs(stored, dtype=np.float64) <= limit))[:1]:
+            raise _not_finite(_cell(name, array.position(index), None), stored[index], dtype)
+        return float(stored.min(initial=0)), float(stored.max(initial=0))
     if array.size <= BLOCK_VALUES:
         low, high = float(array.item(array.argmin())), float(array.item(array.argmax()))  # quicker than min()
     else:
@@ -126,35 +139,19 @@ def finite_range(name: str, array: np.ndarray, dtype: DTypeLike = np.float64, so
 
         in_parallel(measure, len(pieces))
         low, high = float(ends.min()), float(ends.max())
-    limit = _LARGEST_FLOAT32 if dtype == np.float32 else sys.float_info.max
     if not -limit <= low <= high <= limit:
         for rows in blocks(array):
             for row, *rest in np.argwhere(~(np.abs(array[rows], dtype=np.float64) <= limit))[:1].tolist():
                 position = (rows.start + row, *rest)
-                raise ValueError(
-                    f"{_cell(name, position, source)} is {array[position]}, but every value must be finite in "
-                    f"{np.dtype(dtype)}: no NaN or infinity. Drop such rows, or fill them in."
-                )
+                raise _not_finite(_cell(name, position, source), array[position], dtype)
     return low, high
 
 
-def check_row_shape(x: np.ndarray, expected: Shape) -> None:
-    """Refuse an `x` whose rows are not what the model was built for."""
-    if x.shape[1:] == expected:
-        return
-    if x.shape == expected:
-        fix = "For one sample, add the batch axis: x[None]."
-    elif x.ndim == 4 and (*x.shape[2:], x.shape[1]) == expected:
-        fix = CHANNELS_LAST
-    elif x.ndim == 3 and x.shape[:0:-1] == expected and 1 not in expected:
-        fix = "Swap the last two axes: x.transpose(0, 2, 1)."
-    elif math.prod(x.shape[1:]) == math.prod(expected):
-        fix = f"If its values are in the right order, pass x.reshape{(-1, *expected)}."
-    elif x.size == math.prod(expected):
-        fix = f"For one sample, add the batch axis: x[None], or x.reshape{(1, *expected)}."
-    else:
-        fix = "The first axis counts the rows."
-    raise ValueError(f"The model takes rows of shape {expected}, but x has shape {x.shape}. {fix}")
+def _not_finite(place: str, value: Any, dtype: DTypeLike) -> ValueError:
+    return ValueError(
+        f"{place} is {value}, but every value must be finite in {np.dtype(dtype)}: no NaN or infinity. "
+        "Drop such rows, or fill them in."
+    )
 
 
 def check_same_length(name: str, array: np.ndarray, rows: int) -> None:

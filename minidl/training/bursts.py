@@ -22,8 +22,8 @@ BURST_SECONDS = 0.25
 class Bursts:
     """Inside a `with` block of this, Ctrl-C waits for the burst to end. A second Ctrl-C does not."""
 
-    def __init__(self, model: Trainee, with_outputs: bool, one_by_one: bool) -> None:
-        self.model, self.with_outputs, self.one_by_one = model, with_outputs, one_by_one
+    def __init__(self, model: Trainee, one_by_one: bool, **wants: bool) -> None:
+        self.model, self.one_by_one, self.wants = model, one_by_one, wants
         self.lengths: dict[int, int] = {}  # in steps, for each batch size
         self.handler: Any = None
         self.held: list[tuple[Any, ...]] = []
@@ -39,7 +39,7 @@ class Bursts:
             count = 1 if self.one_by_one else model.optimizer.until_flush(min(self.lengths.get(size, 1), len(run)))
             began = time.perf_counter()
             try:
-                results = model.take_steps(data, run[:count], self.with_outputs, f"epoch {epoch}, step {step + 1}")
+                results = model.take_steps(data, run[:count], f"epoch {epoch}, step {step + 1}", **self.wants)
             except DivergenceError:
                 if count == 1:
                     raise

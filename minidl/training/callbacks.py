@@ -1,6 +1,5 @@
 """Code that runs at set points of `fit`."""
 
-import contextlib
 import math
 import os
 import warnings
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from minidl import metrics
 from minidl.engine.state import TrainingState
+from minidl.engine.streams import OnePassError
 from minidl.support import instance, notify, real, whole
 from minidl.support.files import NotHereError, check_writable
 from minidl.training.trainee import Trainee
@@ -20,7 +20,8 @@ Score = Callable[[Trainee, bool], dict[str, float]]
 class Callback:
     """Override the hooks that you need. Any of them may set `model.stop_training = True`.
 
-    Epochs count from 1 and carry on from earlier calls of `fit`.
+    Epochs count from 1 and carry on from earlier calls of `fit`. In `on_step_end` and `on_epoch_end`, each
+    parameter's `.grad` is the gradient that the last step used, before any clipping or decay.
 
     Examples:
         >>> from minidl import Callback
@@ -177,10 +178,14 @@ class Checkpoint(Monitor):
         rival, self._rival = self._rival, None
         self.lowest, self._kept = math.inf, None
         if rival is not None:
-            # One that does not fit this data has no score.
-            with contextlib.suppress(ValueError), warnings.catch_warnings(action="ignore"):
-                value = score(rival, self.monitor.startswith("val_"))[self.monitor.removeprefix("val_")]
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    value = score(rival, self.monitor.startswith("val_"))[self.monitor.removeprefix("val_")]
                 self._kept = value if self.improved({self.monitor: value}) else None
+            except OnePassError:
+                raise
+            except ValueError:  # one that does not fit this data has no score
+                pass
         super()._begin(model, score)
 
     def on_epoch_end(self, model: Trainee, epoch: int, figures: dict[str, float]) -> None:

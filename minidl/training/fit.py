@@ -4,16 +4,14 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
 from minidl.engine import adapting, intake
-from minidl.engine.data import Data
+from minidl.engine.streams import Source, Stream
 from minidl.losses import Loss
 from minidl.losses.probabilities import LogLoss
 from minidl.optimizers import Optimizer
 from minidl.support import notify, overrides, whole
 from minidl.training import scoring
-from minidl.training.batches import Batches
+from minidl.training.batches import Batches, StreamedBatches
 from minidl.training.bursts import Bursts
 from minidl.training.callbacks import Callback
 from minidl.training.history import History
@@ -26,8 +24,8 @@ class Fit:
     """One call of `fit`. Making it checks the arguments and changes nothing; `run` trains."""
 
     model: Trainee
-    data: Data
-    held_out: Data | None
+    data: Source
+    held_out: Source | None
     loss: Loss
     optimizer: Optimizer
     asked: scoring.Metrics
@@ -50,7 +48,7 @@ class Fit:
                 figures = self.train_epoch(epoch) | self.validate()
                 history.add(figures)
                 model.history.add(figures)
-                for callback in self.callbacks:
+                for callback in self._with_gradients(self.callbacks):
                     callback.on_epoch_end(model, epoch, figures)
                 self.progress.epoch_done(epoch, figures, model.stop_training)
                 if model.stop_training:
@@ -60,36 +58,55 @@ class Fit:
 
     def train_epoch(self, epoch: int) -> dict[str, float]:
         """One pass over the rows. Each row's figures are from just before the update that it was part of."""
-        done, step = [], 0
-        for data, run in self.batches.epoch(self.model.rng):
+        model, tally, step = self.model, scoring.Tally(self.model.loss or self.loss, self.metrics), 0
+        for data, run in self.batches.epoch(model.rng):
+            model.remember(data)
             for batches, results in self.bursts.train(data, run, epoch, step):
                 step += len(batches)
-                done.append((batches.ravel(), *results))
+                tally.add(data, batches.ravel(), results)
                 self.progress.steps_done(len(batches))
-                for callback in self.step_watchers:
-                    callback.on_step_end(self.model, step, data.mean_loss(batches[0], results[0]))
-        rows, *results = map(np.concatenate, zip(*done, strict=True))
-        return scoring.figures(self.data.only(rows), results, self.model.loss or self.loss, self.metrics)
+                for callback in self._with_gradients(self.step_watchers):
+                    callback.on_step_end(model, step, data.mean_loss(batches[0], results[0]))
+            if model.stop_training:
+                break
+        return tally.figures()
 
     def validate(self) -> dict[str, float]:
         """The figures on the rows that are held out."""
         return {f"val_{name}": value for name, value in self._score(self.model, held_out=True).items()}
 
     def __post_init__(self) -> None:
-        model, data, loss, optimizer = self.model, self.data, self.loss, self.optimizer
+        model, data, loss, optimizer = self.model, self.data.first, self.loss, self.optimizer
         self.metrics, first = scoring.metrics_for(loss, self.asked, data), model.history.epochs + 1
         self.epochs = range(first, first + whole("epochs", self.epoch_count))
-        plan = model.executor(data, loss, True, bool(self.metrics)).plan
-        self.batches = Batches(data, self.batch_size, self.shuffle, lone_row_joins=plan.mixes_rows)
+        self.step_watchers = [callback for callback in self.callbacks if overrides(callback, "on_step_end")]
+        is_watched = any(overrides(callback, "on_step_end", "on_epoch_end") for callback in self.callbacks)
+        self.wants = {"with_outputs": bool(self.metrics), "keeps_gradients": is_watched}
+        plan = model.executor(data, loss, training=True, **self.wants).plan
+        for source in (self.data, self.held_out):
+            if isinstance(source, Stream) and len(self.epochs) > 1:
+                source.needs_restart("a second epoch")
+        self.batches = self._batches(lone_row_joins=plan.mixes_rows)
         if plan.reads_values or (plan.mixes_rows and self.batches.size < 2):  # only a trial can refuse these
             model.gradients_on(data.only(data.rows[: min(self.batches.size, 32)]), loss, training=True)
         self.position = optimizer.position_for(model.state(), self.batches.steps)
         if spent := optimizer.why_spent(self.position, self.batches.steps):
             raise ValueError(spent)
-        self.step_watchers = [callback for callback in self.callbacks if overrides(callback, "on_step_end")]
         sides = [""] if self.held_out is None else ["", "val_"]
         for callback in self.callbacks:
             callback.check(model, [side + name for side in sides for name in ("loss", *self.metrics)])
+        adapting.adapt(model, self.data)
+
+    def _batches(self, lone_row_joins: bool) -> Batches | StreamedBatches:
+        if isinstance(self.data, Stream):
+            return StreamedBatches(self.data, bool(getattr(self.optimizer.lr, "epochs", None)), lone_row_joins)
+        return Batches(self.data, self.batch_size, self.shuffle, lone_row_joins)
+
+    def _with_gradients(self, callbacks: list[Callback]) -> Iterator[Callback]:
+        with (
+            self.model.showing_gradients() if callbacks and self.wants["keeps_gradients"] else contextlib.nullcontext()
+        ):
+            yield from callbacks
 
     @contextlib.contextmanager
     def _under_way(self) -> Iterator[None]:
@@ -97,10 +114,8 @@ class Fit:
         model = self.model
         model.loss, model.optimizer, model.metrics, model.stop_training = self.loss, self.optimizer, self.asked, False
         self.optimizer.position, self.optimizer.steps_per_epoch = self.position, self.batches.steps
-        model.remember(self.data)
-        adapting.adapt(model, self.data)
         self.progress = Progress(self.epochs.start, len(self.epochs), self.batches.steps, self.verbose)
-        self.bursts = Bursts(model, with_outputs=bool(self.metrics), one_by_one=bool(self.step_watchers))
+        self.bursts = Bursts(model, one_by_one=bool(self.step_watchers), **self.wants)
         with self.bursts, contextlib.closing(self.progress), contextlib.ExitStack() as endings:
             for callback in self.callbacks:
                 callback._begin(model, self._score)
@@ -119,6 +134,5 @@ class Fit:
         if data is not None and model is not self.model:
             if isinstance(loss, LogLoss) and isinstance(model.loss, LogLoss):
                 loss = loss.but(from_logits=model.loss.from_logits)
-            x, y, sample_weight = data.given
-            data = intake.examples(model, x, y, sample_weight, loss).only(data.chosen)
+            data = data.checked_by(intake.checker(model, loss))
         return {} if data is None else scoring.evaluate(model, data, loss, self.metrics)

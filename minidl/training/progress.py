@@ -10,7 +10,7 @@ MOST_LINES = 50
 class Progress:
     """The display for one `fit`. If not `verbose`, it does nothing."""
 
-    def __init__(self, first_epoch: int, epochs: int, steps_per_epoch: int, verbose: bool) -> None:
+    def __init__(self, first_epoch: int, epochs: int, steps_per_epoch: int | None, verbose: bool) -> None:
         self.first, self.epochs, self.verbose = first_epoch, epochs, verbose and sys.stdout is not None
         self.started = time.perf_counter()
         self.bar = None
@@ -18,7 +18,9 @@ class Progress:
             from tqdm import tqdm
 
             layout = "{percentage:3.0f}%|{bar:30}| {elapsed} so far, {remaining} left"
-            self.bar = tqdm(total=epochs * steps_per_epoch, file=sys.stdout, leave=False, bar_format=layout)
+            total = steps_per_epoch and epochs * steps_per_epoch
+            layout = layout if total else "{n} steps, {elapsed} so far"
+            self.bar = tqdm(total=total, file=sys.stdout, leave=False, bar_format=layout)
 
     def steps_done(self, count: int) -> None:
         """Move the bar on."""

@@ -1,17 +1,20 @@
 """The loss and the metrics over a whole set of rows."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 
 from minidl import metrics
-from minidl.engine.data import Data
+from minidl.engine.data import Data, Rows
 from minidl.engine.model import Model
+from minidl.engine.streams import Source
 from minidl.losses import Loss
 from minidl.losses.probabilities import BinaryCrossEntropy, LogLoss
 from minidl.support import validation
 
 Metrics = dict[str, Callable[..., float]]
+MOST_OUTPUTS = 1 << 24  # that are computed at a time, just to be scored
 
 
 def metrics_for(loss: Loss, asked: Metrics, data: Data) -> Metrics:
@@ -21,25 +24,70 @@ def metrics_for(loss: Loss, asked: Metrics, data: Data) -> Metrics:
     return {"accuracy": metrics.accuracy} | asked if isinstance(loss, LogLoss) and not is_graded else asked
 
 
-def evaluate(model: Model, data: Data, loss: Loss, wanted: Metrics, batch_size: int | None = None) -> dict[str, float]:
+def evaluate(model: Model, source: Source, loss: Loss, wanted: Metrics, size: int | None = None) -> dict[str, float]:
     """The model's figures on the rows that count."""
-    with np.errstate(all="ignore"):  # a loss that overflows is reported as such
-        results = model.executor(data, loss, outputs=bool(wanted)).infer(data, batch_size)
-    return figures(data, results, loss, wanted)
+    tally = Tally(loss, wanted)
+    for data in source.pieces():
+        executor = model.executor(data, loss, with_outputs=bool(wanted))
+        step = max(MOST_OUTPUTS // executor.plan.output_values, 8) if executor.plan.rowwise else len(data)
+        for part in [data] if len(data) <= step else map(data.only, np.split(data.rows, range(step, len(data), step))):
+            with np.errstate(all="ignore"):  # a loss that overflows is reported as such
+                tally.add(part, slice(None) if part.chosen is None else part.chosen, executor.infer(part, size))
+    return tally.figures()
 
 
-def figures(data: Data, results: list[np.ndarray], loss: Loss, wanted: Metrics) -> dict[str, float]:
-    """The figures from a plan's `results`. Weights apply to the loss, not to the metrics."""
-    rows = slice(None) if data.chosen is None else data.chosen
-    found = {"loss": data.mean_loss(rows, results[0])}
-    if not wanted or not np.isfinite(results[1]).all():
-        return found | dict.fromkeys(wanted, np.nan)
-    targets = data.targets[rows]
-    if targets.shape != results[1].shape and targets.size == len(targets):
-        targets = targets.reshape(-1)  # class numbers
-    for name, metric in wanted.items():
-        outputs = results[1]
-        if isinstance(loss, BinaryCrossEntropy) and metric in metrics.OF_CHOICES:
-            outputs = outputs > (0 if loss.from_logits else 0.5)
-        found[name] = float(metric(targets, outputs))
-    return found
+class Tally:
+    """Gathers a plan's results piece by piece. Weights apply to the loss, not to the metrics."""
+
+    def __init__(self, loss: Loss, wanted: Metrics) -> None:
+        self.loss, self.wanted = loss, wanted
+        self.losses: list[np.ndarray] = []
+        self.weights: list[np.ndarray] = []
+        self.is_finite, self.right, self.positions = True, 0, 0
+        # A cross-entropy's accuracy is counted as it goes, since a language model's outputs would fill the memory.
+        counted = metrics.accuracy if isinstance(loss, LogLoss) else None
+        self.kept: dict[str, list[tuple[np.ndarray, ...]]] = {n: [] for n, f in wanted.items() if f is not counted}
+
+    def add(self, data: Data, rows: Rows, results: list[np.ndarray]) -> None:
+        """Take in the results for these rows."""
+        self.losses.append(results[0])
+        self.weights.append(np.ones(len(results[0])) if data.weights is None else data.weights[rows] * data.weight_unit)
+        self.is_finite &= not self.wanted or bool(np.isfinite(results[1]).all())
+        targets = np.array(data.targets[rows]) if self.wanted else data.targets
+        for name, metric in self.wanted.items() if self.is_finite else ():
+            true, predicted = self._arguments(metric, targets, results[1])
+            if name in self.kept:
+                self.kept[name].append((true, predicted))
+            elif len(true):
+                self.right += round(metrics.accuracy(true, predicted) * len(true))
+                self.positions += len(true)
+
+    def _arguments(self, metric: object, targets: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if targets.shape != outputs.shape and targets.size * outputs.shape[-1] == outputs.size:
+            targets = targets.reshape(outputs.shape[:-1])  # class numbers
+        if not isinstance(self.loss, LogLoss) or metric not in metrics.BY_NAME.values() or metric is metrics.r2:
+            return targets, outputs
+        targets, outputs = self.loss.by_position(targets, outputs)
+        if isinstance(self.loss, BinaryCrossEntropy) and metric in metrics.OF_CHOICES:
+            outputs = outputs > (0 if self.loss.from_logits else 0.5)
+        return targets, outputs
+
+    def figures(self) -> dict[str, float]:
+        """The figures of all the rows so far."""
+        weights = np.concatenate(self.weights)
+        found = {"loss": float((weights * np.concatenate(self.losses)).sum() / (weights.sum() or 1))}
+        for name, metric in self.wanted.items():
+            if not self.is_finite:
+                found[name] = math.nan
+            elif name in self.kept:
+                found[name] = float(metric(*map(_joined, zip(*self.kept[name], strict=True))))
+            else:
+                found[name] = self.right / self.positions if self.positions else math.nan
+        return found
+
+
+def _joined(arrays: tuple[np.ndarray, ...]) -> np.ndarray:
+    """Sequences of different lengths are given as a row for each step."""
+    if len({array.shape[1:] for array in arrays}) > 1:
+        arrays = tuple(array.reshape(-1, *array.shape[2:]) for array in arrays)
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)

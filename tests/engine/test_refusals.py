@@ -38,7 +38,7 @@ MISTAKES = [
     ({"epochs": 0}, "epochs"),
     ({"batch_size": 2.5}, "batch_size"),
     ({"batch_size": 1}, "BatchNorm cannot learn from one row"),
-    ({"metrics": ["auc"]}, "auc"),
+    ({"metrics": ["lift"]}, "lift"),
     ({"validation_split": 1.0}, "validation_split"),
     ({"validation_split": 0.001}, "no rows"),
     ({"validation_split": 0.2, "validation_data": (X, Y)}, "not both"),

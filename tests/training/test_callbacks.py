@@ -149,3 +149,24 @@ def test_a_checkpoint_that_could_not_be_saved_is_refused_before_training(tmp_pat
     with pytest.raises(ValueError, match="'function' of Apply"):
         fit(model, callbacks=[md.Checkpoint(tmp_path / "model")])
     assert model.optimizer.steps == 0
+
+
+@pytest.mark.parametrize("optimizer", [md.Adam, lambda: md.SGD(0.1, clip_norm=1e-3, weight_decay=0.1)])
+def test_a_callback_reads_the_gradients_that_the_step_used(optimizer):
+    class Compare(md.Callback):
+        checked = 0
+
+        def on_epoch_begin(self, model, epoch):
+            self.expected = model.gradients(*table())
+
+        def on_step_end(self, model, *_):
+            for parameter, expected in zip(model.parameters(), self.expected, strict=True):
+                assert expected.any() and parameter.grad == pytest.approx(expected, abs=1e-6)
+            self.checked += 1
+
+        on_epoch_end = on_step_end
+
+    watched, unwatched, compare = classifier(optimizer=optimizer()), classifier(optimizer=optimizer()), Compare()
+    fit(watched, batch_size=None, epochs=2, callbacks=[compare]), fit(unwatched, batch_size=None, epochs=2)
+    assert compare.checked == 4 and snapshot(watched) == snapshot(unwatched)
+    assert not any(parameter.grad.any() for parameter in watched.parameters())

@@ -1,0 +1,99 @@
+"""Data that comes as batches, such as a generator's or a PyTorch `DataLoader`'s. Only one or two are held at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from minidl.engine.data import Data
+from minidl.losses.base import NothingToMeasureError
+from minidl.support import Shape
+from minidl.support.sparse import is_sparse
+
+
+class OnePassError(ValueError):
+    """A stream is needed twice, but cannot be restarted."""
+
+
+def is_stream(x: Any, input_shape: Shape | None, has_targets: bool) -> bool:
+    """Whether `x` holds batches, as opposed to being an array or a list of rows."""
+    if hasattr(x, "__array__") or is_sparse(x) or isinstance(x, str | bytes | dict) or not isinstance(x, Iterable):
+        return False
+    if not isinstance(x, Sequence) or not x:
+        return not isinstance(x, Sequence)
+    parts = x[0] if isinstance(x[0], tuple | list) else [x[0]]
+    if has_targets:
+        return parts is x[0] and len(parts) in (2, 3) and _rank(parts[0]) > 0
+    if len(parts) in (2, 3) and _rank(parts[0]) > _rank(parts[1]) > 0:
+        return True  # a row cannot be made of arrays of two ranks
+    return input_shape is not None and len(parts) > 0 and _rank(parts[0]) == len(input_shape) + 1
+
+
+def _rank(values: Any) -> int:
+    return len(getattr(values, "shape", ()))
+
+
+class Stream:
+    """Batches, each made into `Data` as it comes by `check(x, y, sample_weight)`, of which it may need only `x`."""
+
+    def __init__(self, batches: Iterable[Any], check: Callable[..., Data], name: str, has_targets: bool = True) -> None:
+        self.batches, self.check, self.name, self.has_targets = batches, check, name, has_targets
+        started = iter(batches)
+        self.restarts = started is not batches
+        rest = self._checked(started)
+        #: The first batch stands for all in the checks that come before training.
+        self.first = next(rest)
+        self._begun: Iterator[Data] | None = itertools.chain([self.first], rest)
+
+    def pieces(self) -> Iterator[Data]:
+        """One pass over the batches."""
+        begun, self._begun = self._begun, None
+        if begun is None:
+            self.needs_restart("a second pass")
+        return begun or self._checked(iter(self.batches))
+
+    def checked_by(self, check: Callable[..., Data]) -> Stream:
+        """The same batches for another model."""
+        self.needs_restart("scoring the model in a checkpoint")
+        return Stream(self.batches, check, self.name)
+
+    def needs_restart(self, purpose: str, fix: str = "") -> None:
+        """Refuse a stream that can be read only once."""
+        if not self.restarts:
+            raise OnePassError(
+                f"{self.name} can be read only once, but must be read again for {purpose}. Pass a list, a "
+                f"DataLoader, or an object whose __iter__ starts afresh. {fix}".strip()
+            )
+
+    def length(self) -> int | None:
+        """How many batches there are, if it says."""
+        with contextlib.suppress(TypeError):
+            return len(self.batches)  # type: ignore[arg-type]
+        return None
+
+    def _checked(self, batches: Iterator[Any]) -> Iterator[Data]:
+        is_empty = True
+        for number, batch in enumerate(batches, 1):
+            try:
+                data = self.check(*self._parts(batch))
+            except NothingToMeasureError:
+                continue
+            except ValueError as error:
+                raise ValueError(f"In batch {number} of {self.name}: {error}") from None
+            is_empty = False
+            yield data
+        if is_empty:
+            raise ValueError(f"{self.name} gave no batches to measure. A generator is empty once it has been read.")
+
+    def _parts(self, batch: Any) -> Sequence[Any]:
+        is_group = isinstance(batch, tuple | list) and 0 < len(batch) < 4
+        if not self.has_targets:
+            return [batch[0] if is_group and _rank(batch[0]) else batch]
+        if not is_group or len(batch) == 1:
+            raise ValueError(f"a batch must be (x, y) or (x, y, sample_weight), but this is a {type(batch).__name__}.")
+        return [*batch, None][:3]
+
+
+Source = Data | Stream
