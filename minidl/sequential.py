@@ -159,6 +159,7 @@ class Sequential(Trainee):
     def activations(self, x: ArrayLike) -> list[np.ndarray]:
         """Each layer's output for `x`, as in `predict`."""
         outputs, ctx = [intake.inputs(self, x).for_layers()], Context(rng=0)
+        ctx.needs_backward = False
         for position, layer in enumerate(self.layers):
             child = ctx.child(position, layer)
             outputs.append(np.array(layer.forward(outputs[-1], child), order="C"))
@@ -205,8 +206,10 @@ class Sequential(Trainee):
         weights.write(self, arrays)
 
     def summary(self) -> None:
-        """Print each layer with its output shape and its number of parameters."""
+        """Print each layer with its output shape and its number of parameters, and whether the model is compiled."""
         print(display.as_text(summary.table(self, self.input_shape)))
+        if self.input_shape is not None:
+            print(self.executors.report(self, self.input_shape, self.loss, self.optimizer))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file for [`load`][minidl.load]. If that fails, an earlier file there stays whole."""

@@ -181,6 +181,7 @@ def test_summary(capsys):
     assert "not built" in capsys.readouterr().out
     model.predict(X), model.summary()
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert lines.pop() == ("compiled" if md.backend() == "numba" else "not compiled: the back end is NumPy")
     assert lines[-4:] == ["ReLU() (n, 1000) 0", "Dense(units=1) (n, 1) 1,001", "total 6,001", "frozen 5,000"]
 
 

@@ -14,6 +14,8 @@ class _Reached(Exception):
 
 
 class _Tap(Layer):
+    built = stepwise = True
+
     def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
         raise _Reached(x)
 
@@ -38,7 +40,9 @@ def _arrivals(tapped: Layer, source: Source) -> Iterator[np.ndarray]:
     for data in source.pieces():
         rows, step = data.rows, max(32, validation.BLOCK_VALUES * len(data.x) // data.x.size)
         for start in range(0, len(rows), step):
+            ctx = Context(rng=0).child(0, tapped)
+            ctx.needs_backward = False
             try:
-                tapped.forward(data.for_layers(rows[start : start + step]), Context(rng=0).child(0, tapped))
+                tapped.forward(data.for_layers(rows[start : start + step]), ctx)
             except _Reached as reached:
                 yield reached.args[0]

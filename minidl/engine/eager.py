@@ -24,7 +24,7 @@ class Eager:
 
     def __init__(self, plan: Plan) -> None:
         threads.keep_freed_memory()
-        self.plan, self.lane_plans = plan, [plan]
+        self.plan, self.lane_plans, self.obstacle = plan, [plan], plan.obstacle
         self.cutter = Cutter(plan, min(64, 4_000_000 / plan.row_values))  # NumPy's images need long runs of rows
         self.largest = max((parameter.value.size for parameter in plan.state), default=0)
 
@@ -42,9 +42,10 @@ class Eager:
         if batch_size is None and not self.plan.rowwise and is_large and (halves := self.plan.split()):
             # A layer that must see all the rows at once need not make its neighbours hold them all too.
             front, rest = map(self.for_part, halves)
-            (between,) = front.infer(Data(data.dtype, data.x, data.x_range, data.centring, chosen=data.chosen))
+            between, *added = front.infer(Data(data.dtype, data.x, data.x_range, data.centring, chosen=data.chosen))
             targets = data.targets if data.targets is None or data.chosen is None else data.targets[data.chosen]
-            return rest.infer(Data(data.dtype, between, data.x_range, targets=targets))
+            first, *others = rest.infer(Data(data.dtype, between, data.x_range, targets=targets))
+            return [first] if targets is None else [sum(added, first), *others]
         cut = self.cutter.chunks(count) if batch_size is None else chunks.slices(count, whole("batch_size", batch_size))
         results, draws = Results(count), Draws(Context(rng=0).uniform, count)
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from minidl.engine import backend, reuse
-from minidl.engine.cache import Executors, executor_for
+from minidl.engine.cache import Executors
 from minidl.engine.data import Data, Seen
 from minidl.engine.plan import Plan, Task
 from minidl.engine.state import TrainingState
@@ -156,6 +156,6 @@ class Model(Chain):
         plan = Plan(self, task, loss.for_columns(data.columns), self.scales())
         plan = plan.with_arrays(lambda parameter: (parameter.value.copy(), np.zeros_like(parameter.grad)))
         no_update = Optimizer()  # it has packed nothing, so the gradients stay
-        executor = executor_for(plan, backend.compiled(self.dtype))
+        executor = self.executors.new(plan, backend.compiled(self.dtype))
         executor.train(data.weighed(), data.rows[None], no_update, copy.deepcopy(self.rng))
         return [parameter.grad for parameter in plan.learners]

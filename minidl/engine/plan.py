@@ -58,10 +58,19 @@ class Plan:
         self.rowwise = all(part.rowwise for part in self.parts) and self.by_rows and not self.mixes_rows
         #: A loss on probabilities checks their values, which a replay cannot.
         self.reads_values = isinstance(self.loss, LogLoss) and not self.loss.from_logits
-        self.traceable = all(part.traceable for part in self.parts) and model.checks_all_indices
+        self.obstacle = self._obstacle(model)
         #: Roughly how many values a row takes up on its way through.
         self.row_values = values_per_row(layers, task.input_shape)
         self.output_values = math.prod(model.output_shape(task.input_shape))
+
+    def _obstacle(self, model: Chain) -> str | None:
+        """Why the plan may not be recorded, if it may not."""
+        for part in self.parts:
+            if not part.traceable:
+                return f"{type(part).__name__} does not say traceable = True"
+        if self.reads_values or not self.by_rows:
+            return f"{type(self.loss).__name__} looks at the values of a whole batch"
+        return None if model.checks_all_indices else "an Embedding takes indices that other layers have computed"
 
     def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
         """The outputs: logits, if the last activation was joined with the loss."""
@@ -70,18 +79,20 @@ class Plan:
         x, learning_ctx.real_steps = self.fixed.forward(x, ctx), ctx.real_steps
         return self.learning.forward(x, learning_ctx)
 
-    def measure(self, outputs: np.ndarray, targets: np.ndarray, shares: Any = None) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's loss, and the gradient of the batch's, of which each row has its share."""
+    def measure(self, outputs: np.ndarray, targets: np.ndarray, ctx: Context, shares: Any = None) -> tuple[Any, Any]:
+        """Each row's loss, with what layers have added to it, and the gradient of the batch's loss.
+
+        Each row has its share of the batch's loss. With no shares, no gradient is wanted.
+        """
         assert self.loss is not None
+        ctx.shares = shares
         if not self.by_rows:
             value, grad = self.loss(outputs, targets)
-            return np.full(len(outputs), value), grad
-        losses, grad = (
-            self.loss.weighted(outputs, targets, shares) if self.learners else self.loss.rows(outputs, targets)
-        )
-        if losses.shape != (rows := (len(outputs),)):
-            raise ValueError(f"{self.loss!r}.rows must give one loss a row, {rows}, but gave {losses.shape}.")
-        return losses, grad
+            return sum(ctx.losses, np.full(len(outputs), value)), grad
+        if self.learners:
+            losses, grad = self.loss.weighted(outputs, targets, shares)
+            return sum(ctx.losses, losses), grad
+        return sum(ctx.losses, self.loss.measured(outputs, targets)[0]), None
 
     def backward(self, grad: np.ndarray, ctx: Context) -> None:
         """Add to the learners' gradients."""

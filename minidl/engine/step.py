@@ -30,7 +30,7 @@ def training_step(batch: Batch) -> None:
 
     def learn(plan: Plan, ctx: Context, x: np.ndarray, targets: np.ndarray, shares: np.ndarray) -> list[np.ndarray]:
         outputs = plan.forward(x, ctx)
-        losses, grad = plan.measure(outputs, targets, shares)
+        losses, grad = plan.measure(outputs, targets, ctx, shares)
         plan.backward(grad, ctx)
         return plan.results(outputs, losses, ctx)
 
@@ -42,15 +42,19 @@ def training_step(batch: Batch) -> None:
 
 
 def inference(plan: Plan, ctx: Context, x: np.ndarray, targets: np.ndarray | None = None) -> list[np.ndarray]:
-    """The forward pass alone, and the loss if there are targets."""
+    """The forward pass alone. It gives the results if there are targets, and else the outputs and any added losses."""
     outputs = plan.forward(x, ctx)
-    return [outputs] if targets is None else plan.results(outputs, plan.measure(outputs, targets)[0], ctx)
+    if targets is None:
+        return [outputs, *ctx.losses]
+    return plan.results(outputs, plan.measure(outputs, targets, ctx)[0], ctx)
 
 
 class Executor(Protocol):
     """Runs one plan over many rows: `Eager` does so in NumPy, and `Replayed` from a tape."""
 
     plan: Plan
+    #: Why it does not run on the compiled kernels, as far as is known yet.
+    obstacle: str | None
 
     def infer(self, data: Data, batch_size: int | None = None) -> list[np.ndarray]:
         """The plan's results for the rows that count, in new arrays."""

@@ -10,7 +10,7 @@ from minidl.engine.chunks import Draws, Lanes, Results
 from minidl.engine.data import Data
 from minidl.engine.plan import Plan
 from minidl.engine.step import Work, training_step
-from minidl.fast import primitives
+from minidl.fast import TraceError, primitives
 from minidl.fast.symbols import PerStep, Symbol
 from minidl.fast.tape import Tape
 from minidl.fast.vectors import LANES
@@ -20,6 +20,17 @@ from minidl.optimizers.packing import Pack
 from minidl.support import Shape
 
 AHEAD_VALUES = 2_000_000  # the most that is converted or drawn ahead of the steps that use it
+
+
+class _NoGenerator(np.random.Generator):
+    """Stands for `ctx.rng` in a recording, which would otherwise replay one draw for ever."""
+
+    def __getattribute__(self, name: str) -> Any:
+        raise TraceError("ctx.rng, in place of ctx.uniform or ctx.normal")
+
+
+def _context(plan: Plan, draws: Draws, chunk: slice) -> Context:
+    return Context(plan.task.training, _NoGenerator(np.random.PCG64(0)), draws.for_chunk(chunk))
 
 
 def _on_tape(plan: Plan, tape: Tape, grads: dict[Parameter, np.ndarray]) -> Plan:
@@ -36,18 +47,20 @@ class ChunkTape:
         self.tape, rows = Tape(), shapes[0][0]
         draws, symbols = Draws(self.tape.argument, rows), [self.tape.argument(shape) for shape in shapes]
         symbolic = _on_tape(plan, self.tape, {parameter: parameter.grad for parameter in plan.learners})
-        results: list[Any] = work(
-            symbolic, Context(plan.task.training, None, draws.for_chunk(slice(0, rows))), *symbols
-        )
+        results: list[Any] = work(symbolic, _context(plan, draws, slice(0, rows)), *symbols)
         self.draws, self.results = [draw.shape for draw in draws.made], [self.tape.result(each) for each in results]
         self.tape.finish()
 
-    def run(self, ctx: Context | None, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """The work's results, in new arrays."""
-        results = [np.empty(shape, np.float32) for shape in self.results]
-        draws = map((ctx or Context(rng=0)).uniform, self.draws) if self.draws else ()
-        self.tape.run([*arrays, *draws, *results])
-        return results
+    def run(self, ctx: Context | None, arrays: Sequence[np.ndarray], missing: int = 0) -> list[np.ndarray]:
+        """The work's results, in new arrays. The tape may be for more rows, of which these are `missing`."""
+        rows, results = len(arrays[0]), [np.empty(shape, np.float32) for shape in self.results]
+        if self.draws:
+            uniform = (ctx or Context(rng=0)).uniform
+            arrays = [*arrays, *(uniform((rows, *shape[1:]) if missing else shape) for shape in self.draws)]
+        if missing:
+            arrays = [np.concatenate([array, array[:missing]]) for array in arrays]
+        self.tape.run([*arrays, *results])
+        return [result[:rows].copy() for result in results] if missing else results
 
 
 class _SymbolicBatch:
@@ -69,7 +82,7 @@ class _SymbolicBatch:
             plan = _on_tape(self.plan, tape, grads)
             for chunk in chunks:
                 x = primitives.gather(self.x, self.rows[chunk], (chunk.stop - chunk.start, *plan.task.input_shape))
-                ctx = Context(plan.task.training, None, self.draws.for_chunk(chunk))
+                ctx = _context(plan, self.draws, chunk)
                 self.results.put(chunk.start, learn(plan, ctx, x, self.targets[chunk], self.shares[chunk]))
         tape.lane = None
         for total, *others in zip(*[map(tape.existing, flats) for flats in lane_grads], strict=True):

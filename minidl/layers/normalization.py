@@ -75,12 +75,12 @@ class Normalization(Layer):
     def normalize(self, centred: np.ndarray, variance: np.ndarray, ctx: Context) -> np.ndarray:
         """The output, given $x - \\mu$ and the variance."""
         ctx.precision = 1 / np.sqrt(variance + self.eps)
-        ctx.normal = centred * ctx.precision
-        return ctx.normal * self.scale.value + self.offset.value
+        ctx.standard = centred * ctx.precision
+        return ctx.standard * self.scale.value + self.offset.value
 
     def learn(self, grad: np.ndarray, ctx: Context) -> tuple[np.ndarray, np.ndarray]:
         """Add to the gradients of the scale and the offset, and return what was added."""
-        scale_grad, offset_grad = ops.feature_sums(grad * ctx.normal), ops.feature_sums(grad)
+        scale_grad, offset_grad = ops.feature_sums(grad * ctx.standard), ops.feature_sums(grad)
         self.scale.grad += scale_grad
         self.offset.grad += offset_grad
         return scale_grad, offset_grad
@@ -142,7 +142,7 @@ class BatchNorm(Normalization):
             return grad * gain
         # Each input also moves the mean and the variance, and through them every other row.
         through_mean, through_variance = offset_grad / ctx.count, scale_grad / ctx.count
-        return (grad - through_mean - ctx.normal * through_variance) * gain
+        return (grad - through_mean - ctx.standard * through_variance) * gain
 
     def weights_were_set(self) -> None:
         if self.mean.value.any() or (self.variance.value != 1).any():
@@ -168,9 +168,9 @@ class LayerNorm(Normalization):
     def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
         self.learn(grad, ctx)
         grad = grad * self.scale.value
-        through_variance = (grad * ctx.normal).mean(axis=-1, keepdims=True)
+        through_variance = (grad * ctx.standard).mean(axis=-1, keepdims=True)
         through_mean = grad.mean(axis=-1, keepdims=True)
-        return (grad - through_mean - ctx.normal * through_variance) * ctx.precision
+        return (grad - through_mean - ctx.standard * through_variance) * ctx.precision
 
 
 class Standardize(Layer):

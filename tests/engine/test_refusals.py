@@ -99,7 +99,7 @@ def test_cross_entropy_needs_probabilities(ending, message, backend):
 @pytest.mark.parametrize(
     ("slip", "message"),
     [
-        (lambda: classifier().predict(np.zeros((2, 5, 5, 1))), r"Flatten\(\)"),
+        (lambda: fit(classifier(), (np.zeros((2, 5, 5, 1)), [0, 1])), r"Flatten\(\)"),
         (lambda: classifier().predict(X[0]), r"x\[None\]"),
         (lambda: classifier(input_shape=4).predict(X[0]), r"x\[None\]"),
         (lambda: classifier(input_shape=4).predict(X.reshape(-1, 2, 2)), r"x.reshape\(-1, 4\)"),
