@@ -3,7 +3,7 @@
 import math
 
 from minidl.engine.model import Model
-from minidl.layers import GlobalAvgPool2D, Layer, RandomShift, Standardize
+from minidl.layers import GlobalAvgPool2D, Layer, Parameter, RandomShift, Standardize
 from minidl.layers.windows import Windowed
 from minidl.support import Shape, overrides
 
@@ -15,8 +15,9 @@ def check_fits(model: Model, shape: Shape) -> None:
     built = model.input_shape
     if built is None or shape[1:] == built:
         return
-    # A user's weights might broadcast over another number of features without complaint.
-    if shape[1:][-1:] != built[-1:] and not model.takes_indices and any(map(_has_unknown_weights, model.walk())):
+    # A user's weights might broadcast over another number of features without complaint. Indices have none.
+    has_other_features = shape[1:][-1:] != built[-1:] and not any(layer.takes_indices for layer in model.walk())
+    if has_other_features and any(map(_has_unknown_weights, model.walk())):
         raise ValueError(f"The model takes rows of shape {built}, but x has shape {shape}. {_fix(shape, built)}")
     try:
         model.output_shape(shape[1:])
@@ -28,7 +29,7 @@ def check_fits(model: Model, shape: Shape) -> None:
 
 
 def _has_unknown_weights(layer: Layer) -> bool:
-    return overrides(layer, "forward") and bool(layer.state())
+    return overrides(layer, "forward") and any(isinstance(part, Parameter) for _, part in layer.parts())
 
 
 def _fix(shape: Shape, built: Shape) -> str:
