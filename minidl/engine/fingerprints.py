@@ -31,7 +31,9 @@ class Fingerprint:
     def matches(self) -> bool:
         """It takes a microsecond or two for built-in layers."""
         now = [*itertools.chain(*self.live)]
-        is_same = len(now) == len(self.then) and all(map(operator.is_, now, self.then))
+        is_same = len(now) == len(self.then) and (
+            all(map(operator.is_, now, self.then)) or all(map(_same, now, self.then))
+        )
         return is_same and (not self.readers or self._read() == self.read)
 
     def excuse(self) -> None:
@@ -43,6 +45,11 @@ class Fingerprint:
     def _read(self) -> dict[tuple[int, Any], Any]:
         found = (((number, name), v) for number, read in enumerate(self.readers) for name, v in read().items())
         return {key: contents(value) for key, value in found if key not in self.excused and key[1] != "_arguments"}
+
+
+def _same(now: Any, then: Any) -> bool:
+    """A layer that is frozen and thawed in turn, as a GAN's is, comes back to equal numbers."""
+    return now is then or (type(now) is type(then) is float and now == then)
 
 
 def _readers(instance: object) -> Iterator[tuple[object, Reader]]:

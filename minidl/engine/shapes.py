@@ -18,13 +18,15 @@ def check_fits(model: Model, shape: Shape) -> None:
     # A user's weights might broadcast over another number of features without complaint. Indices have none.
     has_other_features = shape[1:][-1:] != built[-1:] and not any(layer.takes_indices for layer in model.walk())
     if has_other_features and any(map(_has_unknown_weights, model.walk())):
-        raise ValueError(f"The model takes rows of shape {built}, but x has shape {shape}. {_fix(shape, built)}")
+        raise ValueError(
+            f"The model takes rows of shape {built}, but x has shape {shape}. {_fix(shape, built)}".strip()
+        )
     try:
         model.output_shape(shape[1:])
     except (ValueError, IndexError) as error:
         raise ValueError(
             f"The model was built for rows of shape {built}, and does not take x of shape {shape}. "
-            f"{_fix(shape, built)} {error}"
+            + f"{_fix(shape, built)} {error}".strip()
         ) from None
 
 
@@ -43,7 +45,7 @@ def _fix(shape: Shape, built: Shape) -> str:
         return f"If its values are in the right order, pass x.reshape{(-1, *built)}."
     if math.prod(shape) == math.prod(built):
         return f"For one sample, add the batch axis: x[None], or x.reshape{(1, *built)}."
-    return "The first axis counts the rows."
+    return ""
 
 
 def check_channels_last(model: Model, shape: Shape) -> None:

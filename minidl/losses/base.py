@@ -52,7 +52,7 @@ class Loss(Configurable):
         shape = (len(targets), *output_shape)
         if targets.shape != shape and shape != (*targets.shape, 1) and targets.shape != (*shape, 1):
             labels = targets.size == len(targets)
-            if labels and len(output_shape) > 1:
+            if len(output_shape) > 1 and (labels or targets.shape[1:] == output_shape[-1:]):
                 raise one_target_for_many_positions(shape)
             raise ValueError(
                 f"The outputs have shape {shape} but the targets have shape {targets.shape}; they must match."

@@ -114,6 +114,7 @@ class Fit:
         model = self.model
         model.loss, model.optimizer, model.metrics, model.stop_training = self.loss, self.optimizer, self.asked, False
         self.optimizer.position, self.optimizer.steps_per_epoch = self.position, self.batches.steps
+        model.remember(self.data.first)
         self.progress = Progress(self.epochs.start, len(self.epochs), self.batches.steps, self.verbose)
         self.bursts = Bursts(model, one_by_one=bool(self.step_watchers), **self.wants)
         with self.bursts, contextlib.closing(self.progress), contextlib.ExitStack() as endings:

@@ -101,6 +101,14 @@ def test_a_generator_serves_one_epoch_and_is_read_no_further_than_needed():
     assert (model.optimizer.steps, len(list(batches))) == (2, 1)
 
 
+def test_a_stream_of_tables_is_matched_by_name():
+    frame = pytest.importorskip("pandas").DataFrame(X, columns=list("abcd"))
+    plain, named = (md.Sequential([md.Standardize(), classifier()], seed=0, loss=md.CrossEntropy()) for _ in "ab")
+    plain.fit([(X[:20], Y[:20]), (X[20:], Y[20:])], optimizer=md.SGD(1), verbose=False)
+    named.fit([(frame[:20], Y[:20]), (frame.iloc[20:, ::-1], Y[20:])], optimizer=md.SGD(1), verbose=False)
+    np.testing.assert_array_equal(named.predict(iter([frame.iloc[:, ::-1].assign(label=Y)])), plain.predict(X))
+
+
 def peak_of(call):
     tracemalloc.start()
     try:

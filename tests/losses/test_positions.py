@@ -60,7 +60,8 @@ def test_one_hot_positions_are_labels():
     [
         (np.zeros(6), md.CrossEntropy(), r"Flatten\(\).*GlobalAvgPool1D"),
         (np.zeros(6), md.MeanSquaredError(), r"Flatten\(\)"),
-        (np.zeros((6, 4)), md.CrossEntropy(), r"\(6, 5, 4\).*\(6, 4\)"),
+        (np.eye(4)[[0] * 6], md.CrossEntropy(), r"Flatten\(\)"),
+        (np.zeros((6, 3)), md.CrossEntropy(), r"\(6, 5, 4\).*\(6, 3\)"),
         (np.full((6, 5), -1), md.CrossEntropy(), r"y\[0, 0\] is -1.*ignore="),
         (np.zeros((6, 5)), md.CrossEntropy(ignore=0), "is ignored"),
     ],

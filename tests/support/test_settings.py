@@ -99,6 +99,19 @@ def test_momentum_may_be_turned_on_and_off():
         assert weights(changed) == weights(replaced)
 
 
+def test_freezing_and_thawing_in_turn_plans_each_once(monkeypatch):
+    inner = classifier(input_shape=4)
+    outer = md.Sequential([md.Dense(4), inner], loss=inner.loss, optimizer=md.SGD())
+    for turn in range(4):
+        if turn == 3:
+            monkeypatch.setattr("minidl.engine.plan.Plan.__init__", lambda *_, **__: pytest.fail("planned again"))
+        inner.trainable = True
+        inner.train_step(X, Y)
+        inner.trainable, before = False, weights(inner)
+        outer.train_step(X, Y)
+        assert weights(inner) == before
+
+
 def test_training_and_predicting_in_turn_plans_each_once(monkeypatch):
     model = classifier(md.BatchNorm())
     model[0].lr_scale = 0.5
