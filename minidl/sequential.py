@@ -10,7 +10,7 @@ from typing import Any, cast, overload
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from minidl.engine import adapting, intake, open_loop
+from minidl.engine import intake, open_loop
 from minidl.engine.data import Seen
 from minidl.layers import Context, Layer, summary, weights
 from minidl.layers.containers import Chain
@@ -125,7 +125,6 @@ class Sequential(Trainee):
         loss, optimizer = self._required("loss", None, Loss), self._required("optimizer", None, Optimizer)
         with self.unbuilt_on_error():
             data = intake.training_data(self, x, y, sample_weight, loss).weighed()
-            adapting.check_adapted(self.executor(data, loss, training=True, with_outputs=False).plan.parts)
             optimizer.warn_if_spent()
             (losses,) = self.take_steps(data, data.rows[None], f"step {optimizer.steps + 1}", with_outputs=False)
         self.remember(data)

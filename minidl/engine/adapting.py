@@ -1,6 +1,6 @@
 """Showing each `Standardize` of a model the rows that will reach it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -28,12 +28,6 @@ def adapt(model: Layer, source: Source) -> None:
                 source.needs_restart("Standardize to learn from", "Or call the layer's .adapt(x) first.")
             tapped = substituted(model, {layer: _Tap()} | {parameter: parameter for parameter in model.state()})
             layer.adapt_to_blocks(_arrivals(tapped, source))
-
-
-def check_adapted(layers: Iterable[object]) -> None:
-    """Refuse to train on one batch a model whose `Standardize` needs to see all the data."""
-    if any(isinstance(layer, Standardize) and not layer.adapted for layer in layers):
-        raise ValueError("Standardize has not seen the data yet: call its .adapt(x) first.")
 
 
 def _arrivals(tapped: Layer, source: Source) -> Iterator[np.ndarray]:

@@ -103,7 +103,7 @@ class Data:
     def mean_loss(self, rows: Rows, losses: np.ndarray) -> float:
         """The weighted mean of these rows' losses."""
         if self.weights is None:
-            return float(losses.mean(dtype=np.float64))
+            return float(losses.sum(dtype=np.float64)) / len(losses)
         weights = self.weights[rows]
         return float((weights * losses).sum() / (weights.sum() or 1))
 

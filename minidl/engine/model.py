@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import threading
 from collections.abc import Iterable, Iterator
 
@@ -17,7 +18,7 @@ from minidl.engine.plan import Plan, Task
 from minidl.engine.state import TrainingState
 from minidl.engine.step import Executor
 from minidl.engine.streams import Source
-from minidl.layers import Layer
+from minidl.layers import Layer, Standardize
 from minidl.layers.containers import Chain
 from minidl.losses import Loss
 from minidl.optimizers import Optimizer
@@ -108,7 +109,9 @@ class Model(Chain):
         if not optimizer.has_packed(executor.plan.learners):
             optimizer.pack(executor.plan.learners)
             executor = self.executor(data, self.loss, training=True, **wants)  # packing moved the weights
-        plan, statistics = executor.plan, [each for each in executor.plan.state if not each.trainable]
+        plan, statistics = executor.plan, executor.plan.statistics
+        if statistics and any(isinstance(part, Standardize) and not part.adapted for part in plan.parts):
+            raise ValueError("Standardize has not seen the data yet: call its .adapt(x) first.")
         for pack in optimizer.packs:
             pack.flat[1] = 0  # gradients that an open loop left behind
         before = TrainingState.snapshot(self, [*plan.learners, *statistics])
@@ -136,7 +139,8 @@ class Model(Chain):
             reuse.note_trained(self)
         seen = data.seen or self.seen
         both = (*data.x_range, *(seen.x_range or ()), *(self.seen.x_range or ()))
-        self.seen = Seen(seen.columns, seen.target_columns, (min(both), max(both)), seen.split)
+        if seen != self.seen or (min(both), max(both)) != seen.x_range:
+            self.seen = dataclasses.replace(seen, x_range=(min(both), max(both)))
 
     @contextlib.contextmanager
     def showing_gradients(self) -> Iterator[None]:

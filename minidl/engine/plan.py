@@ -49,6 +49,8 @@ class Plan:
         first = next((i for i, layer in enumerate(layers) if self.learners.keys() & layer.state()), len(layers))
         self.fixed, self.learning = Chain(layers[:first]), Chain(layers[first:])
         self.state = Chain(layers).state()
+        #: What layers may change by themselves.
+        self.statistics = [each for each in self.state if not each.trainable]
         #: Frozen parameters that the backward pass goes through, and so leaves gradients in.
         self.bystanders = [each for each in self.learning.state() if each not in self.learners]
 

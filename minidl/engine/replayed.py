@@ -81,7 +81,8 @@ class Replayed(Eager):
     def _step_tape(self, optimizer: Optimizer, shape: Shape) -> StepTape | str | None:
         if not optimizer.traceable:
             return None
-        wanted = optimizer.packs, contents([value for name, value in vars(optimizer).items() if name not in _COUNTS])
+        settings = [value for name, value in vars(optimizer).items() if name not in _COUNTS]
+        wanted = optimizer.packs, settings if is_ours(type(optimizer)) else contents(settings)
         if self.recorded_for is None or wanted != self.recorded_for[0] or not self.recorded_for[1].matches():
             self.recorded_for, self.step_tapes = (wanted, Fingerprint([], [optimizer])), {}
         if shape not in self.step_tapes:

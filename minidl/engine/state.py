@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -58,4 +57,4 @@ class TrainingState:
 
 def _attributes(owner: object) -> dict[str, Any]:
     """With lists, dicts and arrays of their own, since those change in place."""
-    return {name: copy.copy(v) if type(v) in (list, dict, np.ndarray) else v for name, v in vars(owner).items()}
+    return {name: v.copy() if type(v) in (list, dict, np.ndarray) else v for name, v in vars(owner).items()}
