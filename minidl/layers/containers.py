@@ -24,7 +24,7 @@ def forward_along(layers: Path, x: np.ndarray, ctx: Context) -> np.ndarray:
         child = ctx.child(position, layer)
         child.real_steps = ctx.real_steps
         x = layer.forward(x, child)
-        ctx.real_steps = child.real_steps
+        ctx.real_steps = child.real_steps if x.ndim == 3 else None  # only a sequence has steps
     return x
 
 

@@ -35,7 +35,7 @@ class Embedding(Layer):
 
     rowwise = traceable = stepwise = True
     takes_indices = True
-    fixed_once_built = ("count", "size")
+    fixed_once_built = ("count", "size", "padding")
 
     def __init__(
         self,

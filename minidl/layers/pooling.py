@@ -163,14 +163,14 @@ class GlobalAvgPool1D(AlongSteps):
     return_sequences = False
 
     def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
-        ctx.x, ctx.is_real, ctx.real_steps = x, ctx.real_steps, None
-        ctx.count = x.shape[1] if ctx.is_real is None else np.maximum(ctx.is_real.sum(axis=1), 1)
-        return without_padding(x, ctx.is_real).sum(axis=1) / ctx.count
+        ctx.x = x
+        ctx.count = x.shape[1] if ctx.real_steps is None else np.maximum(ctx.real_steps.sum(axis=1), 1)
+        return without_padding(x, ctx.real_steps).sum(axis=1) / ctx.count
 
     def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
         shares = np.zeros_like(ctx.x)  # in the order that x has in memory, which suits the layer that made it
         shares[...] = (grad / ctx.count)[:, None]
-        return without_padding(shares, ctx.is_real)
+        return without_padding(shares, ctx.real_steps)
 
     def output_shape(self, input_shape: Shape) -> Shape:
         return self.steps_and_features(input_shape)[1:]

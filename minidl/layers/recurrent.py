@@ -58,36 +58,35 @@ class Recurrent(AlongSteps):
         n, steps, features = x.shape
         ctx.x = x.swapaxes(0, 1).reshape(-1, features)  # time first, so that the rows of a step lie together
         from_x = (ops.matmul(ctx.x, self.weights.value) + self.input_bias()).reshape(steps, n, -1)
-        ctx.is_real, ctx.saved, outputs = ctx.real_steps, {}, {}
+        real, ctx.saved, outputs = ctx.real_steps, {}, {}
         state = [np.zeros_like(from_x, shape=(n, self.units))] * self.states
         for t in self.times(steps):
             new, saved = self.step(from_x[t], state[0] @ self.recurrent_weights.value, state)
             if ctx.needs_backward:
                 ctx.saved[t] = state[0], saved
-            state = _if_real(ctx.is_real, t, new, state)
+            state = _if_real(real, t, new, state)
             if self.return_sequences:
                 outputs[t] = state[0]
         if self.return_sequences:
-            return without_padding(np.stack([outputs[t] for t in range(steps)], axis=1), ctx.is_real)
-        ctx.real_steps = None
+            return without_padding(np.stack([outputs[t] for t in range(steps)], axis=1), real)
         return state[0]
 
     # --8<-- [end:forward]
 
     # --8<-- [start:backward]
     def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
-        n, steps = len(grad), len(ctx.saved)
+        n, steps, real = len(grad), len(ctx.saved), ctx.real_steps
         zeros = [np.zeros_like(grad, shape=(n, self.units))] * self.states
         if self.return_sequences:
-            grad, grads = without_padding(grad, ctx.is_real), zeros
+            grad, grads = without_padding(grad, real), zeros
         else:
             grads = [grad, *zeros[1:]]
         back, x_parts, h_parts = self.recurrent_weights.value.T.copy(), {}, {}
         for t in reversed(self.times(steps)):
             if self.return_sequences:  # h went to the next layer as well as to the next step
                 grads = [grads[0] + grad[:, t], *grads[1:]]
-            x_parts[t], h_parts[t], old = self.step_backward(_if_real(ctx.is_real, t, grads, zeros), ctx.saved[t][1])
-            grads = _if_real(ctx.is_real, t, [old[0] + h_parts[t] @ back, *old[1:]], grads)
+            x_parts[t], h_parts[t], old = self.step_backward(_if_real(real, t, grads, zeros), ctx.saved[t][1])
+            grads = _if_real(real, t, [old[0] + h_parts[t] @ back, *old[1:]], grads)
             if t % 8 == 7:
                 grads = [_without_specks(each) for each in grads]
 

@@ -20,8 +20,9 @@ Y = np.random.default_rng(1).standard_normal((12, 2))
 MSE = md.MeanSquaredError()
 pytestmark = pytest.mark.usefixtures("backend")
 backend = pytest.fixture(lambda monkeypatch: monkeypatch.setenv("MINIDL_BACKEND", "numpy"), name="backend")
-#: The layers whose forward calls no primitive and no other layer.
+#: The layers whose forward calls no primitive.
 PLAIN = "Dense Sigmoid Softmax Tanh ReLU LeakyReLU GELU Dropout LayerNorm BatchNorm Standardize Flatten Reshape"
+PLAIN += " RNN GRU LSTM SelfAttention PositionEmbedding GlobalAvgPool1D Select RandomFlip Upsample2D"
 
 
 def layer_of(forward, base=md.Layer, **attributes):

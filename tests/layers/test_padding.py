@@ -52,7 +52,7 @@ def assert_as_if_unpadded(model, x, tolerance=1e-10, exact=None):
     plain, y = (exact or model).copy(), np.random.default_rng(0).standard_normal((len(x), 2))
     for layer in plain.walk():
         if isinstance(layer, Embedding):
-            layer.padding = None
+            vars(layer)["padding"] = None
     outputs = []
     for row, target in zip(x, y, strict=True):
         ctx = plain.context()
@@ -148,8 +148,7 @@ class Total(md.Layer):
     stepwise, return_sequences = True, False
 
     def forward(self, x, ctx):
-        is_real, ctx.real_steps = ctx.real_steps, None
-        return (x if is_real is None else x * is_real).sum(axis=1)
+        return (x if ctx.real_steps is None else x * ctx.real_steps).sum(axis=1)
 
 
 class Centred(LSTM):
@@ -215,6 +214,12 @@ def test_batch_norm_that_is_thawed_later_is_refused_before_it_learns(backend):
     with pytest.raises(ValueError, match=r"BatchNorm would.*LayerNorm"):
         model.fit(TOKENS, np.zeros((3, 2)), loss=QuadraticCost(), optimizer=md.SGD(0.1), verbose=False)
     assert_close(model.get_weights(), before, 0)
+
+
+def test_padding_cannot_be_turned_on_behind_the_check():
+    model = Sequential([Embedding(6, 2), Flatten()], input_shape=5)
+    with pytest.raises(ValueError, match="padding cannot change"):
+        model[0].padding = 0
 
 
 def test_padding_between_tokens_is_refused(backend):
