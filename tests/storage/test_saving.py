@@ -237,6 +237,14 @@ def test_the_file_of_format_1_opens_whole_and_trains_on():
     np.testing.assert_allclose(model.predict(data["x"]), an_epoch_later, atol=1e-5)
 
 
+def test_the_file_of_format_2_opens_whole_and_trains_on():
+    model, data = md.load(FIXTURES / "every_layer_v2.safetensors"), np.load(FIXTURES / "every_layer_v2.npz")
+    assert len({type(layer) for layer in model.walk()}) == 34
+    np.testing.assert_allclose(model.predict(data["x"]), data["outputs"], atol=1e-5)
+    model.fit(data["x"], data["y"], **RECIPE)
+    np.testing.assert_allclose(model.predict(data["x"]), data["outputs_an_epoch_later"], atol=1e-5)
+
+
 def test_every_built_in_layer_is_in_a_kept_file():
     kept = {type(layer) for path in FIXTURES.glob("*.safetensors") for layer in md.load(path).walk()}
     assert kept == {each for each in vars(md).values() if md.Layer in getattr(each, "__mro__", ())[1:]}
