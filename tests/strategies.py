@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import minidl
 from minidl import Conv2D, Dense, Flatten, Layer, Loss, Sequential, Tanh
-from minidl.layers.containers import ends_padded
+from minidl.layers.padding import ends_padded
 
 
 def public(base):

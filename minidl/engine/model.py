@@ -20,6 +20,7 @@ from minidl.engine.step import Executor
 from minidl.engine.streams import Source
 from minidl.layers import Layer, Standardize
 from minidl.layers.containers import Chain
+from minidl.layers.padding import ends_padded
 from minidl.losses import Loss
 from minidl.optimizers import Optimizer
 from minidl.support import Shape, whole
@@ -69,6 +70,7 @@ class Model(Chain):
 
     def prepare(self, input_shape: Shape, rng: np.random.Generator, dtype: DTypeLike | None = None) -> Shape:
         shape = super().prepare(input_shape, rng, dtype)
+        ends_padded(self)  # refuses a layer that would read padded steps
         vars(self)["input_shape"] = input_shape if self.input_shape is None else self.input_shape
         return shape
 

@@ -11,7 +11,9 @@ import numpy as np
 
 from minidl.engine import rewrites
 from minidl.layers import Context, Layer, Parameter
-from minidl.layers.containers import Chain, ends_padded, values_per_row
+from minidl.layers.containers import Chain
+from minidl.layers.padding import ends_padded
+from minidl.layers.sizes import values_per_row
 from minidl.losses import Loss
 from minidl.losses.probabilities import LogLoss
 from minidl.support import Shape, substituted

@@ -10,10 +10,8 @@ from numpy.typing import DTypeLike
 
 from minidl.layers.base import Layer
 from minidl.layers.context import Context
-from minidl.layers.embedding import Embedding
 from minidl.layers.shapes import Flatten, Rearranging, Reshape
-from minidl.layers.steps import AlongSteps
-from minidl.support import Shape, instance, is_ours, overrides, real, size_guard
+from minidl.support import Shape, instance, overrides, real, size_guard
 
 Path = tuple[Layer, ...]
 
@@ -94,7 +92,6 @@ class Container(Layer):
                 if guard := size_guard.get():
                     guard("output", math.prod(shape))
         self.built = True
-        ends_padded(self)
         return super().prepare(input_shape, rng, dtype)
 
     def output_shape(self, input_shape: Shape) -> Shape:
@@ -146,28 +143,6 @@ class Chain(Container):
             yield from layer.in_turn() if isinstance(layer, Chain) else [layer]
 
 
-def shapes_along(layers: Iterable[Layer], shape: Shape) -> Iterator[tuple[Layer, Shape, Shape]]:
-    """Each layer, nested ones too, with the shape of a row of its input and of its output."""
-    for layer in layers:
-        if isinstance(layer, Container) and not overrides(layer, "forward"):
-            for path in layer.paths():
-                yield from shapes_along(path, shape)
-        yield layer, shape, (shape := layer.output_shape(shape))
-
-
-def output_sizes(layers: Iterable[Layer], shape: Shape) -> Iterator[int]:
-    """How many values each layer, nested ones too, gives for one row."""
-    return (math.prod(output) for _, _, output in shapes_along(layers, shape))
-
-
-def values_per_row(layers: Iterable[Layer], shape: Shape) -> int:
-    """Roughly how many values a row takes up on its way through."""
-    return math.prod(shape) + sum(
-        math.prod(output) + (layer.inner_values(*given) if isinstance(layer, AlongSteps) else 0)
-        for layer, given, output in shapes_along(layers, shape)
-    )
-
-
 def only_moves_values(layer: Layer) -> bool:
     """Whether each output is one of the inputs as it came."""
     if isinstance(layer, Chain) and layer.applies_in_turn:
@@ -183,49 +158,3 @@ def _split_at_arithmetic(path: Path) -> tuple[Path, Path]:
 
 def _holds_indices(layer: Layer) -> bool:
     return any(inner.takes_indices for inner in layer.walk() if inner is not layer)
-
-
-def ends_padded(layer: Layer, padded: bool = False, frozen: bool = False) -> bool:
-    """Whether the output has padded steps, given whether the input has. Refuses a layer that would read them."""
-    frozen = frozen or layer.lr_scale == 0
-    if padded and (not layer.stepwise or (layer.uses_batch_statistics and not frozen)):
-        raise _would_read_padding(layer)
-    if isinstance(layer, Embedding):
-        return padded or layer.padding is not None
-    if not isinstance(layer, Container):
-        if any(ends_padded(part, False, frozen) for _, part in layer.parts() if isinstance(part, Layer)):
-            raise ValueError(
-                f"{type(layer).__name__} holds an Embedding with padding=, but only minidl's containers tell later "
-                "layers which steps are padding. Put the Embedding in a Sequential with all that read its steps."
-            )
-        return padded and getattr(layer, "return_sequences", True)
-    ends = []
-    for path in layer.paths():
-        ends.append(padded)
-        for inner in path:
-            ends[-1] = ends_padded(inner, ends[-1], frozen)
-    if any(ends) and not layer.stepwise:
-        raise _would_read_padding(layer)
-    for path, is_padded in zip(layer.paths(), ends, strict=True):
-        if any(ends) and not is_padded:  # its steps are joined to padded ones, but it was never told which
-            for inner in (each for outer in path for each in outer.walk()):
-                if isinstance(inner, AlongSteps):
-                    raise ValueError(
-                        f"{inner!r} would read padded steps, in a branch that does not know which they are. "
-                        "Put it after the branches have joined."
-                    )
-                if not isinstance(inner, Container | Rearranging):
-                    ends_padded(inner, True, frozen)
-    return any(ends)
-
-
-def _would_read_padding(layer: Layer) -> ValueError:
-    fix = (
-        "Use LayerNorm() to normalise, or first reduce the sequence with GlobalAvgPool1D() or a recurrent layer."
-        if is_ours(type(layer))
-        else "If it treats each step by itself, or leaves out those where ctx.real_steps is 0, set stepwise = True."
-    )
-    return ValueError(
-        f"{type(layer).__name__} would let the steps that an Embedding calls padding change the results. {fix} "
-        "Or leave out padding=, and that index is a token like any other."
-    )

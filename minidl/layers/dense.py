@@ -55,7 +55,7 @@ class Dense(Layer):
     # --8<-- [start:dense]
     def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
         ctx.shape, ctx.x = x.shape, x.reshape(-1, x.shape[-1])  # each step of a sequence is one more row
-        return (ops.matmul(ctx.x, self.weights.value) + self.bias.value).reshape(*x.shape[:-1], -1)
+        return (ops.matmul(ctx.x, self.weights.value) + self.bias.value).reshape(*x.shape[:-1], self.units)
 
     def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
         grad = grad.reshape(-1, self.units)

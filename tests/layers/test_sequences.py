@@ -1,12 +1,14 @@
 """What sequence layers and branches promise beyond their gradients: refusals, the check of indices, and cost."""
 
+import contextlib
+import io
 import tracemalloc
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from strategies import LAYERS, cases_of
+from strategies import LAYERS, cases_of, in_float32, sandwiched
 
 import minidl as md
 from minidl import GRU, LSTM, RNN, Conv1D, Dense, Embedding, Flatten, Parallel, Residual, Select, Sequential
@@ -167,6 +169,38 @@ def test_flatten_fixes_the_shape_before_it_in_each_model_that_it_is_part_of():
     for layer, shape in [(flatten, (1, 4, 4)), (flatten, (5, 5, 1)), (reshape, (3, 2))]:
         with pytest.raises(ValueError, match="built for rows of shape"):
             layer.output_shape(shape)
+
+
+def test_dense_takes_a_batch_with_no_rows():
+    layer, ctx = Sequential([Dense(2)], input_shape=(4, 3))[0], md.Context()
+    assert layer.backward(layer.forward(np.zeros((0, 4, 3), np.float32), ctx), ctx).shape == (0, 4, 3)
+
+
+def assert_compiled(model, x):
+    model.loss, model.optimizer = md.MeanSquaredError(), md.SGD(0.1)
+    model.train_step(x, model.predict(x))
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        model.summary()
+    assert printed.getvalue().splitlines()[-1] == "compiled"
+
+
+@pytest.mark.parametrize("backend", ["numba"], indirect=True)
+@pytest.mark.parametrize("cls", sorted(set(LAYERS) - {md.Standardize}, key=str))
+@settings(max_examples=4)
+@given(data=st.data())
+def test_every_layer_is_compiled(cls, backend, data):
+    case = sandwiched(data.draw(cases_of(cls)))
+    assume(not any(isinstance(layer, md.Standardize) for layer in case.model.walk()))  # train_step cannot adapt it
+    assert_compiled(in_float32(case.model), case.x)
+
+
+@pytest.mark.parametrize("backend", ["numba"], indirect=True)
+def test_models_with_several_inputs_or_padding_are_compiled(backend):
+    assert_compiled(table_model(), np.array([[3, 0.5], [0, 2]]))
+    assert_compiled(siamese(), np.array([[[1, 0], [2, 3]]]))
+    middle = [md.PositionEmbedding(4), md.SelfAttention(1, causal=True), Conv1D(2, 3, stride=2, padding="same")]
+    last = Parallel([LSTM(2), md.GlobalAvgPool1D()])
+    assert_compiled(Sequential([Embedding(4, 2, padding=0), *middle, md.MaxPool1D(2), last]), np.array([[0, 1, 2, 3]]))
 
 
 def peak_bytes(action):
