@@ -241,6 +241,8 @@ class Sequential(Trainee):
             self.passes_scale_on = True
         if name in ("loss", "optimizer"):
             return None if value is None else instance(name, value, Loss if name == "loss" else Optimizer)
+        if name == "layers" and self.input_shape is not None:
+            Chain(value := Chain(value).layers).prepare(self.input_shape, self.rng, self.dtype)
         return Chain(value).layers if name == "layers" else value
 
     def _required(self, name: str, given: Any, kind: type) -> Any:

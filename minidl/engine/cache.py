@@ -6,7 +6,7 @@ from typing import Any
 
 from minidl.engine import backend
 from minidl.engine.eager import Eager
-from minidl.engine.fingerprints import Fingerprint
+from minidl.engine.fingerprints import Fingerprint, contents
 from minidl.engine.plan import Plan, Task
 from minidl.engine.step import Executor
 from minidl.layers.containers import Chain
@@ -30,7 +30,10 @@ class Executors:
     def get(self, model: Chain, task: Task, loss: Loss | None, columns: list[str] | None) -> Executor:
         """The executor for this task, with a loss on targets that have these columns."""
         compiled = backend.compiled(model.dtype)
-        key, own = (task, loss is None, compiled), (model.layers, model.lr_scale, loss, columns)
+        key, own = (
+            (task, loss is None, compiled),
+            (model.layers, model.lr_scale, loss, columns, loss and contents(getattr(loss, "class_weight", None))),
+        )
         kept = self.kept.get(key)
         if kept and kept[0] == own and kept[1].matches():
             return kept[2]

@@ -57,8 +57,9 @@ class Model(Chain):
         self.input_shape: Shape | None = None
         self.loss: Loss | None = None
         self.optimizer: Optimizer | None = None
-        first = self.layers[0].seen if self.layers and isinstance(self.layers[0], Model) else Seen()
-        self.seen: Seen = Seen(first.columns, None, first.x_range, first.split)
+        first = next(iter(self.layers), None)
+        known = first.seen if isinstance(first, Model) else getattr(first, "_seen", Seen())
+        self.seen: Seen = Seen(known.columns, None, known.x_range, known.split)
         self.executors = Executors()
 
     def build_for(self, input_shape: Shape) -> None:
@@ -142,7 +143,14 @@ class Model(Chain):
         seen = data.seen or self.seen
         both = (*data.x_range, *(seen.x_range or ()), *(self.seen.x_range or ()))
         if seen != self.seen or (min(both), max(both)) != seen.x_range:
-            self.seen = dataclasses.replace(seen, x_range=(min(both), max(both)))
+            self.set_seen(dataclasses.replace(seen, x_range=(min(both), max(both))))
+
+    def set_seen(self, seen: Seen) -> None:
+        """Also leave the columns and the split on a first layer with weights, for a model that starts with it."""
+        self.seen, lasting = seen, Seen(seen.columns, split=seen.split)
+        for first in self.layers[:1]:
+            if getattr(first, "_seen", Seen()) != lasting and first.state():
+                vars(first)["_seen"] = lasting
 
     @contextlib.contextmanager
     def showing_gradients(self) -> Iterator[None]:

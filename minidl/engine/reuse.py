@@ -14,12 +14,12 @@ _trained: weakref.WeakKeyDictionary[Parameter, dict[Any, weakref.ref[Layer]]] = 
 
 
 def _makeup(model: Chain) -> tuple[Any, ...]:
-    return tuple((type(layer), *map(weakref.ref, layer.state())) for layer in model.layers)
+    return tuple((type(layer), *map(weakref.ref, layer.scales())) for layer in model.layers)
 
 
 def check_not_trained_as_another(model: Chain) -> None:
     """Refuse a model whose layers are exactly those of another that was trained."""
-    for parameter in () if model.is_slice else model.state()[:1]:
+    for parameter in () if model.is_slice else [*model.scales()][:1]:
         owner = _trained.get(parameter, {}).get(_makeup(model))
         if owner is not None and owner() is not model:
             raise ValueError(
@@ -31,5 +31,5 @@ def check_not_trained_as_another(model: Chain) -> None:
 
 def note_trained(model: Chain) -> None:
     """Remember that these layers have been trained as this model."""
-    for parameter in model.state()[:1]:
+    for parameter in [*model.scales()][:1]:
         _trained.setdefault(parameter, {}).setdefault(_makeup(model), weakref.ref(model))

@@ -89,7 +89,7 @@ def _rebuild(described: Json, decoder: Decoder, kind: type[Model]) -> Saved:
     optimizer, memory = (None, {}) if optimizer is None else _rebuild_optimizer(optimizer, parameters, decoder)
     TrainingState(values, described["rng"], optimizer, memory).restore(model)
     history = {name: [*map(float, decoder.decode(row))] for name, row in described["history"].items()}
-    model.seen = Seen.from_json(described["seen"])
+    model.set_seen(Seen.from_json(described["seen"]))
     model.note_scales()
     if decoder.tensors:
         raise ValueError(f"it has arrays that the model has no place for: {sorted(decoder.tensors)[:5]}")

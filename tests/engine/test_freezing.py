@@ -122,6 +122,13 @@ def test_the_layers_of_a_trained_model_are_refused_for_another():
             md.Sequential(again)
 
 
+def test_a_new_standardize_does_not_make_trained_layers_new():
+    layers = [md.Dense(3), md.Softmax()]
+    fit(md.Sequential([md.Standardize(), *layers]), loss=md.CrossEntropy(), optimizer=md.SGD())
+    with pytest.raises(ValueError, match="make new layers"):
+        md.Sequential([md.Standardize(), *layers])
+
+
 def test_slices_copies_and_larger_models_go_on_sharing():
     model = classifier()
     fit(model)

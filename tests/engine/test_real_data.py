@@ -75,6 +75,13 @@ def test_a_bad_cell_is_named_by_row_column_and_value(pd, cell, shown):
         fit(classifier(), (frame, Y))
 
 
+def test_a_model_that_starts_with_anothers_layers_takes_its_columns(pd, tmp_path):
+    frame, model = pd.DataFrame(X, columns=list("abcd")), classifier()
+    fit(model, (frame, Y)), model.save(tmp_path / "model")
+    for each in (model, md.load(tmp_path / "model")):
+        np.testing.assert_array_equal(md.Sequential([*each[:2]]).predict(frame.iloc[:, ::-1]), model[:2].predict(X))
+
+
 def test_standardize_remembers_the_columns_that_it_was_adapted_to(pd):
     frame = pd.DataFrame(X * [1, 10, 100, 1000], columns=list("abcd"))
     model = md.Sequential([md.Standardize().adapt(frame)])
@@ -114,6 +121,7 @@ def test_all_models_hold_out_the_same_rows(shuffle):
     model = md.Sequential([md.Dense(3), md.Dense(1)], seed=0)
     rows = held_out(model, shuffle=shuffle)
     assert held_out(md.Sequential([model[:-1].copy(), md.Dense(1)], seed=0)) == rows
+    assert held_out(md.Sequential([*model[:-1], md.Dense(1)], seed=0)) == rows
     assert held_out(md.Sequential([md.Dense(1)], seed=9), shuffle=shuffle) == rows
 
 

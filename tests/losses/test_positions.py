@@ -49,6 +49,13 @@ def test_it_is_pytorchs():
     )
 
 
+def test_class_weights_may_be_changed_in_place():
+    model, data = md.Sequential([md.Softmax()], loss=md.CrossEntropy(class_weight={1: 1})), example((5,), None)
+    model.evaluate(*data)
+    model.loss.class_weight[1] = 9.0
+    assert model.evaluate(*data) == model.evaluate(*data, loss=md.CrossEntropy(class_weight={1: 9}))
+
+
 def test_one_hot_positions_are_labels():
     logits, labels = example((5,), None)
     model = md.Sequential([md.Softmax()], loss=md.CrossEntropy(class_weight={1: 3}))

@@ -21,7 +21,7 @@ def parts():
 
 
 @pytest.mark.parametrize("part", parts(), ids=repr)
-@pytest.mark.parametrize("value", [float("inf"), float("nan"), -3, "much"])
+@pytest.mark.parametrize("value", [float("inf"), float("nan"), -3.5, "much"])
 def test_a_bad_setting_is_refused_when_assigned(part, value):
     before = repr(part)
     for name, argument in inspect.signature(type(part)).parameters.items():
@@ -86,9 +86,17 @@ def test_an_assigned_parameter_is_used_whatever_its_dtype(kind):
     model.predict([[1, 1]])
     model[0].weights = md.Parameter(kind([[1.0, 2.0], [3.0, 4.0]]))
     model[0].bias.grad = np.zeros(4)[::2]
+    assert model.forward([[1, 1]], model.context()).dtype == np.float32
     assert model.predict([[1, 1]]).tolist() == [[4, 6]]
     model.train_step([[1, 1]], [[3, 6]])
     assert model.predict([[1, 1]]).tolist() == [[1, 6]]
+
+
+def test_assigned_layers_are_built():
+    model = classifier(input_shape=4)
+    model.predict(X)
+    model.layers = [*model[:2], md.Dense(7)]
+    assert model.predict(X).shape == (48, 7)
 
 
 def test_momentum_may_be_turned_on_and_off():
