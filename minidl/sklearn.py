@@ -29,7 +29,7 @@ from sklearn.utils.validation import check_is_fitted, check_random_state, valida
 
 __all__ = ["Classifier", "Regressor"]
 
-_FLOATS = (np.float64, np.float32)  # anything else becomes the first
+_TABLES = {"dtype": (np.float64, np.float32), "accept_sparse": "csr"}  # any other dtype becomes the first
 _FEWEST_TO_HOLD_OUT = 100  # a fifth of fewer rows says too little about when to stop
 
 
@@ -37,7 +37,7 @@ _FEWEST_TO_HOLD_OUT = 100  # a fifth of fewer rows says too little about when to
 class _Table:
     """Rows to learn from. Indexing picks some of them."""
 
-    x: np.ndarray
+    x: Any  # an array, or sparse rows
     y: np.ndarray
     weights: np.ndarray | None
 
@@ -102,14 +102,24 @@ class _Network(BaseEstimator):
 
     def _outputs(self, x: ArrayLike) -> np.ndarray:
         check_is_fitted(self, "model_")
-        return self.model_.predict(validate_data(self, x, dtype=_FLOATS, reset=False))
+        return self.model_.predict(validate_data(self, x, reset=False, **_TABLES))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
 
 
 def _standardize(table: _Table, dtype: np.dtype) -> Layer:
     """A `Standardize` with the table's weighted mean and spread."""
-    scaler = StandardScaler().fit(table.x, sample_weight=table.weights)
+    scaler = StandardScaler(with_mean=False).fit(table.x, sample_weight=table.weights)  # still finds the mean
+    weights = np.ones(len(table.y)) if table.weights is None else table.weights
+    used = (table.x != 0).T @ weights / weights.sum()
+    # A rare word or category has a tiny spread. Dividing by that would let it drown the other columns.
+    size_when_used = np.sqrt((scaler.var_ + scaler.mean_**2) / np.where(used > 0, used, 1))
+    spread = np.where((used > 0) & (used < 0.5), 2 * size_when_used, scaler.scale_)
     model = Sequential([Standardize()], input_shape=table.x.shape[1:], dtype=dtype)
-    model.set_weights([scaler.mean_, scaler.scale_])
+    model.set_weights([scaler.mean_, spread])
     return model[0]
 
 
@@ -119,7 +129,7 @@ def _when_to_stop(trained: Callable[[_Table, int], Sequential], table: _Table, l
     Each trial runs a whole schedule, because a model caught at a high learning rate says little about its end.
     """
     most = min(100, max(10, 5000 // steps))
-    lengths = [most // part for part in (32, 8, 3, 1) if most // part >= max(3, 30 / steps)]
+    lengths = [most // part for part in (81, 27, 9, 3, 1) if most // part * steps >= 30]
     if len(table.y) < _FEWEST_TO_HOLD_OUT:
         return most
     shuffled = np.random.default_rng(0).permutation(len(table.y))
@@ -168,12 +178,14 @@ class Classifier(ClassifierMixin, _Network):
 
     Every `fit` standardises the columns and trains a new model, with cross-entropy and `AdamW` on a
     `OneCycle` schedule. It computes in float32, which is faster, if `X` is float32, and otherwise in float64.
+    A SciPy sparse `X` gives the same model as a dense one, and is made dense only a batch at a time.
 
     Args:
         hidden: The sizes of the hidden `Dense` layers, each followed by `ReLU`.
         layers: Layers to use instead of those. The output layer is added after them. Every `fit` trains its
             own copy, so layers that are built already are a starting point and stay as they are.
-        scale: Whether to bring each column to mean 0 and variance 1. Turn it off for `Embedding`.
+        scale: Whether to bring each column to mean 0 and variance 1. A column that is mostly zeros, as of a
+            category or a word, is instead scaled so that its other values are about 0.5. Turn it off for `Embedding`.
         lr: The peak learning rate.
         weight_decay: By default 1 over the updates in an epoch, because small tables overfit more.
         epochs: By default, ever longer trials stop when a held-out fifth of the rows gets worse, and the model
@@ -218,14 +230,14 @@ class Classifier(ClassifierMixin, _Network):
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Train a new model. `sample_weight` weighs each row in the loss and in the scaling."""
         validation.check_same_order(X=X, y=y, sample_weight=sample_weight)
-        x, labels = validate_data(self, X, y, dtype=_FLOATS)
+        x, labels = validate_data(self, X, y, **_TABLES)
         check_classification_targets(labels)
         classes, numbers = np.unique(labels, return_inverse=True)
         if len(classes) < 2:
             raise ValueError(f"A classifier needs at least 2 classes, but y has 1 class: {classes.tolist()}.")
-        weights = _checked_weights(sample_weight, len(x))
+        weights = _checked_weights(sample_weight, x.shape[0])
         if self.class_weight is not None:
-            weights = np.ones(len(x)) if weights is None else weights
+            weights = np.ones(x.shape[0]) if weights is None else weights
             weights = weights * _class_weights(self.class_weight, classes, np.bincount(numbers, weights))[numbers]
         table, head = _Table(x, numbers[:, None], weights), [Dense(len(classes)), Softmax()]
         self.model_, self.classes_ = self._train(table, head, CrossEntropy(), x.dtype), classes
@@ -267,9 +279,9 @@ class Regressor(RegressorMixin, _Network):
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Train a new model. `sample_weight` weighs each row in the loss and in the scaling."""
         validation.check_same_order(X=X, y=y, sample_weight=sample_weight)
-        x, targets = validate_data(self, X, y, dtype=_FLOATS, multi_output=True, y_numeric=True)
-        weights = _checked_weights(sample_weight, len(x))
-        columns = targets.astype(np.float64).reshape(len(x), -1)
+        x, targets = validate_data(self, X, y, multi_output=True, y_numeric=True, **_TABLES)
+        weights = _checked_weights(sample_weight, x.shape[0])
+        columns = targets.astype(np.float64).reshape(x.shape[0], -1)
         scaler = StandardScaler().fit(columns, sample_weight=weights)
         head = Dense(columns.shape[1], weight_init="zeros")  # starts by predicting the mean
         table = _Table(x, (columns - scaler.mean_) / scaler.scale_, weights)

@@ -1,11 +1,13 @@
 import runpy
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
 
 pytest.importorskip("sklearn")
 
+from scipy import sparse
 from sklearn import datasets
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.exceptions import NotFittedError
@@ -62,6 +64,14 @@ def test_targets_that_are_mostly_noise_are_not_learned_by_heart():
     assert Regressor(random_state=0).fit(x[:2000], y[:2000]).score(x[2000:], y[2000:]) > 0.15
 
 
+def test_rare_words_do_not_drown_the_telling_ones():
+    rng = np.random.default_rng(0)
+    y = rng.integers(0, 2, 2000)
+    x = np.hstack([rng.random((2000, 10)) < 0.1 + 0.2 * y[:, None], rng.random((2000, 500)) < 0.004])
+    estimator = Classifier(random_state=0).fit(x[:1500], y[:1500])
+    assert log_loss(y[1500:], estimator.predict_proba(x[1500:])) < 0.6  # a constant guess scores 0.69
+
+
 def test_an_easy_table_and_a_given_number_of_epochs_are_not_cut_short():
     assert Classifier(random_state=0).fit(*datasets.make_moons(400, noise=0.1, random_state=0)).n_iter_ == 100
     noise = datasets.make_classification(300, flip_y=1, random_state=0)
@@ -102,6 +112,26 @@ def test_the_saved_model_is_the_whole_function(kind, method, tmp_path, backend):
     estimator.model_.save(tmp_path / "model.safetensors")
     found = minidl.load(tmp_path / "model.safetensors").predict(x[x.columns[::-1]])
     np.testing.assert_allclose(found.squeeze(), getattr(estimator, method)(x))
+
+
+@pytest.mark.parametrize("form", [sparse.csr_matrix, sparse.csc_array, sparse.coo_array])
+@pytest.mark.parametrize(("kind", "method"), [(Classifier, "predict_proba"), (Regressor, "predict")])
+def test_sparse_rows_give_the_model_that_dense_ones_do(kind, method, form):
+    rng = np.random.default_rng(0)
+    x, weights = rng.poisson(0.3, (150, 8)), rng.integers(0, 8, 150)
+    y = np.sign(x[:, 0] + x[:, 1])
+    dense, thin = (getattr(kind(8, random_state=0).fit(rows, y, weights), method)(rows) for rows in (x, form(x)))
+    np.testing.assert_allclose(thin, dense, atol=1e-5)
+
+
+def test_sparse_rows_are_never_made_dense_whole():
+    x = sparse.random_array((8000, 4000), density=0.001, dtype=np.float32, random_state=0)  # 128 MB if dense
+    estimator = Classifier(2, epochs=1).fit(x.tocsr()[:256], np.arange(256) % 2)  # loads the back end
+    tracemalloc.start()
+    labels = estimator.fit(x, np.arange(8000) % 2).predict(x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert labels.shape == (8000,) and peak < 64_000_000
 
 
 def test_units_make_no_difference():
