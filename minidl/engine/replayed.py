@@ -118,7 +118,8 @@ def _recording(kind: Callable[..., Recording], *arguments: Any) -> Recording | s
     try:
         return kind(*arguments)
     except Exception as error:  # code that is given symbols may fail in any way
-        owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        owners = [frame.f_locals.get(name) for frame in frames for name in frame.f_code.co_varnames[:1]]
         parts = [type(owner) for owner in owners if issubclass(type(owner), Configurable)]
         culprit = ([part for part in parts if not is_ours(part)] or parts or [Plan])[-1].__name__
         return f"{culprit} uses what cannot be recorded ({' '.join(str(error).split()) or repr(error)})"

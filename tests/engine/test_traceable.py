@@ -93,7 +93,7 @@ def test_an_added_loss_counts_in_evaluate_wherever_the_layer_stands(backend, row
 
 
 UNRECORDABLE = {
-    "branch": lambda self, x, ctx: x if x.max() > 0 else -x,
+    "branch": lambda layer, x, ctx: x if x.max() > 0 else -x,
     "rng": lambda self, x, ctx: x * ctx.rng.random(x.shape, np.float32) if ctx.training else x,
 }
 
