@@ -103,11 +103,12 @@ class Sequential(Trainee):
             epochs: How many passes to make.
             batch_size: Rows for each update. None is all of them.
             shuffle: Whether each epoch takes the rows in a new order.
-            validation_data: `(x, y)`, `(x, y, sample_weight)` or such batches, scored after each epoch as `val_loss`...
-            validation_split: The share of rows to hold out for that instead. They are picked at random, or
-                are the last ones if `shuffle` is False, and are the same in every later `fit` on this data.
+            validation_data: `(x, y)` or `(x, y, sample_weight)`, or an iterable of such batches. It is scored
+                after each epoch, as `val_loss` and so on.
+            validation_split: The share of rows to hold out for that instead. They are shuffled, or are the
+                last ones if `shuffle` is False, and are the same for every model and every `fit` on this data.
             metrics: Names from [`minidl.metrics`][minidl.metrics], or functions `f(y_true, y_pred)`. They
-                are remembered. The cross-entropies always report accuracy.
+                are remembered. The cross-entropies report accuracy by themselves.
             sample_weight: A weight for each row in the loss.
             callbacks: See [`Callback`][minidl.Callback].
             verbose: Whether to show progress.

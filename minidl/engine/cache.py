@@ -30,10 +30,8 @@ class Executors:
     def get(self, model: Chain, task: Task, loss: Loss | None, columns: list[str] | None) -> Executor:
         """The executor for this task, with a loss on targets that have these columns."""
         compiled = backend.compiled(model.dtype)
-        key, own = (
-            (task, loss is None, compiled),
-            (model.layers, model.lr_scale, loss, columns, loss and contents(getattr(loss, "class_weight", None))),
-        )
+        key, weights = (task, loss is None, compiled), loss and contents(getattr(loss, "class_weight", None))
+        own = model.layers, model.lr_scale, loss, columns, weights
         kept = self.kept.get(key)
         if kept and kept[0] == own and kept[1].matches():
             return kept[2]
@@ -62,7 +60,10 @@ class Executors:
 
     def report(self, model: Chain, input_shape: Shape, loss: Loss | None, optimizer: Optimizer | None) -> str:
         """Whether the model is compiled and, if not, why."""
-        plan = Plan(model, Task(input_shape, training=True), loss, model.scales())
+        try:
+            plan = Plan(model, Task(input_shape, training=True), loss, model.scales())
+        except ValueError as error:  # the loss does not suit the last layer
+            return f"not compiled: {error}"
         met = (executor.obstacle for _, fingerprint, executor in list(self.kept.values()) if fingerprint.matches())
         obstacle = plan.obstacle or next(filter(None, met), None)
         if not obstacle and not backend.compiled(model.dtype):

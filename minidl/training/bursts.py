@@ -4,6 +4,7 @@ Between bursts `fit` shows progress and lets a Ctrl-C through. A burst that dive
 repeated step by step to find the one at fault.
 """
 
+import contextlib
 import signal
 import threading
 import time
@@ -26,6 +27,7 @@ class Bursts:
         self.model, self.one_by_one, self.wants = model, one_by_one, wants
         self.lengths: dict[int, int] = {}  # in steps, for each batch size
         self.handler: Any = None
+        self.is_paused = False
         self.held: list[tuple[Any, ...]] = []
 
     def train(
@@ -60,12 +62,21 @@ class Bursts:
         if error is None:
             self.deliver()
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """A block that changes nothing, and so which Ctrl-C may end at once."""
+        self.deliver()
+        self.is_paused = True
+        try:
+            yield
+        finally:
+            self.is_paused = False
+
     def hold(self, *event: Any) -> None:
         """Keep a Ctrl-C for later, unless one is waiting already."""
-        if self.held:
+        is_second, self.held = bool(self.held), [event]
+        if is_second or self.is_paused:
             self.deliver()
-        else:
-            self.held.append(event)
 
     def deliver(self) -> None:
         """Let a Ctrl-C through, if one is waiting."""

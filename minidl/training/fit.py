@@ -73,7 +73,10 @@ class Fit:
 
     def validate(self) -> dict[str, float]:
         """The figures on the rows that are held out."""
-        return {f"val_{name}": value for name, value in self._score(self.model, held_out=True).items()}
+        if self.held_out is None:
+            return {}
+        with self.bursts.paused():
+            return {f"val_{name}": value for name, value in self._score(self.model, held_out=True).items()}
 
     def __post_init__(self) -> None:
         model, data, loss, optimizer = self.model, self.data.first, self.loss, self.optimizer
@@ -103,9 +106,8 @@ class Fit:
         return Batches(self.data, self.batch_size, self.shuffle, lone_row_joins)
 
     def _with_gradients(self, callbacks: list[Callback]) -> Iterator[Callback]:
-        with (
-            self.model.showing_gradients() if callbacks and self.wants["keeps_gradients"] else contextlib.nullcontext()
-        ):
+        is_wanted = callbacks and self.wants["keeps_gradients"]
+        with self.model.showing_gradients() if is_wanted else contextlib.nullcontext():
             yield from callbacks
 
     @contextlib.contextmanager

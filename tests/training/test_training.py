@@ -200,6 +200,22 @@ def test_ctrl_c_is_raised_between_steps():
     assert fit(model).epochs == 1
 
 
+@pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")
+def test_ctrl_c_does_not_wait_for_a_long_validation():
+    def batches():
+        yield X, Y
+        os.kill(os.getpid(), signal.SIGINT)
+        yield X, Y
+        pytest.fail("the validation went on")
+
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            fit(classifier(), validation_data=batches())
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+
+
 def test_fit_runs_outside_the_main_thread():
     model = classifier()
     thread = threading.Thread(target=fit, args=[model])
