@@ -15,6 +15,7 @@ from minidl.engine.data import Data, Rows
 from minidl.engine.plan import Plan
 from minidl.engine.step import Work, inference, training_step
 from minidl.layers import Context, Parameter
+from minidl.layers.recurrent import Recurrent
 from minidl.optimizers import Optimizer
 from minidl.support import threads, whole
 
@@ -25,7 +26,7 @@ class Eager:
     def __init__(self, plan: Plan) -> None:
         threads.keep_freed_memory()
         self.plan, self.lane_plans, self.obstacle = plan, [plan], plan.obstacle
-        self.cutter = Cutter(plan, min(64, 4_000_000 / plan.row_values))  # NumPy's images need long runs of rows
+        self.cutter = Cutter(plan, _fewest_rows(plan))
         self.largest = max((parameter.value.size for parameter in plan.state), default=0)
 
     def call(self, work: Work, plan: Plan, ctx: Context, *arrays: np.ndarray) -> list[np.ndarray]:
@@ -74,6 +75,13 @@ class Eager:
             for step, shares in enumerate(data.shares(batches)):
                 training_step(_Batch(self, data, batches[step], shares, lanes, optimizer, rng, results, step * size))
         return results.arrays
+
+
+def _fewest_rows(plan: Plan) -> float:
+    """How many rows a chunk needs to be quick in NumPy, as far as memory allows."""
+    # Images need long runs of rows. A recurrent step needs large arrays, or threads only fight over Python's lock.
+    for_steps = [32_000 / (part.blocks * part.units) for part in plan.parts if isinstance(part, Recurrent)]
+    return max(min(64, 4_000_000 / plan.row_values), min(max(for_steps, default=0), 32_000_000 / plan.row_values))
 
 
 @dataclass

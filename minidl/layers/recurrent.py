@@ -147,7 +147,7 @@ def _if_real(real_steps: np.ndarray | None, t: int, these: State, others: State)
 
 
 def _without_specks(grad: np.ndarray) -> np.ndarray:
-    """A fading gradient would sink among the subnormal numbers and stay, where arithmetic is many times slower."""
+    """A fading gradient would sink among the subnormal numbers and stay, where many processors are slow."""
     return grad * (np.abs(grad) > math.sqrt(np.finfo(grad.dtype).tiny))
 
 
