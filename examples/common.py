@@ -39,11 +39,27 @@ def parse_flags(description: str | None, recipes: list[str]) -> argparse.Namespa
     if flags.save and flags.save.is_dir():
         parser.error(f"--save needs a file name, but {flags.save} is a folder")
     if flags.plot:
-        try:
-            import minidl.plot  # noqa: F401  # now, so that a missing package costs no training time
-        except ImportError as error:
-            parser.error(str(error))
+        _require_plots(parser)
     return flags
+
+
+def parse_drawing_flags(description: str | None, epochs: int, picture: str) -> argparse.Namespace:
+    """The command line of an example that draws digits."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--data", type=Path, help="a folder with the data; by default it is downloaded once")
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--epochs", type=positive, default=epochs)
+    parser.add_argument("--picture", type=Path, default=picture, metavar="FILE", help="default: %(default)s")
+    parser.set_defaults(dtype="float32", validate=False)
+    _require_plots(parser)
+    return parser.parse_args()
+
+
+def _require_plots(parser: argparse.ArgumentParser) -> None:
+    try:
+        import minidl.plot  # noqa: F401  # now, so that a missing package costs no training time
+    except ImportError as error:
+        parser.error(str(error))
 
 
 def positive(text: str) -> int:
@@ -103,3 +119,13 @@ def save_and_plot(model: Sequential, digits: Digits, flags: argparse.Namespace) 
         for name, figure in figures.items():
             figure.savefig(flags.plot / f"{name}.png")
             print(f"Saved {flags.plot / name}.png")
+
+
+def save_drawings(images: np.ndarray, path: Path) -> None:
+    """Write a hundred digits as one picture, ten by ten."""
+    from matplotlib.image import imsave
+
+    sheet = images.reshape(10, 10, 28, 28).transpose(0, 2, 1, 3).reshape(280, 280)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    imsave(path, sheet.repeat(2, axis=0).repeat(2, axis=1), cmap="gray_r", vmin=0, vmax=1)
+    print(f"Saved {path}")

@@ -231,3 +231,86 @@ def test_wrong_loss_at_an_edge_fails():
 def test_what_cannot_be_checked_is_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
         check_gradients(*arguments)
+
+
+def promising(forward, **flags):
+    layer = type("Own", (Layer,), {"forward": forward, **flags})()
+    layer.calls, layer.log, layer.generator = 0, [], np.random.default_rng(0)
+    layer.level = Parameter([1.0], trainable=False)
+    return layer
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x, ctx: x - x.mean(axis=0),
+        lambda self, x, ctx: x / len(x),
+        lambda self, x, ctx: x * ctx.rng.random(x.shape, np.float32),
+        lambda self, x, ctx: x * ctx.uniform(x.shape[1:]),
+        lambda self, x, ctx: ctx.add_loss((x - x.mean())[:, 0] ** 2) or x,
+    ],
+)
+@pytest.mark.parametrize("rows", [1, 4])
+def test_false_rowwise_is_caught(forward, rows):
+    check_gradients(promising(forward), X[:rows])
+    with pytest.raises(AssertionError, match="rowwise = True"):
+        check_gradients(promising(forward, rowwise=True), X[:rows])
+
+
+@pytest.mark.parametrize(
+    ("forward", "named"),
+    [
+        (lambda self, x, ctx: setattr(self, "calls", self.calls + 1) or x, "changes its calls"),
+        (lambda self, x, ctx: self.log.append(len(x)) or x, "changes its log"),
+        (lambda self, x, ctx: setattr(self.level, "value", self.level.value + 1) or x, "changes its level"),
+        (lambda self, x, ctx: x * self.generator.random(), "changes its generator"),
+        (lambda self, x, ctx: x * ctx.rng.random(), "ctx.rng"),
+    ],
+)
+def test_false_traceable_is_caught(forward, named):
+    check_gradients(promising(forward), X)
+    with pytest.raises(AssertionError, match=f"traceable = True but .*{named}"):
+        check_gradients(promising(forward, traceable=True), X)
+
+
+def test_true_promises_pass():
+    check_gradients(promising(lambda self, x, ctx: x * ctx.normal(x.shape), rowwise=True, traceable=True), X)
+
+
+@pytest.mark.parametrize("forward", [lambda self, x, ctx: x / np.sqrt(2), lambda self, x, ctx: x + np.ones(3)])
+def test_widening_to_float64_is_caught(forward):
+    with pytest.raises(AssertionError, match="forward turned float32 into float64"):
+        check_gradients(promising(forward), X)
+
+
+def test_assigned_grad_is_told_to_add():
+    class Assigning(Dense):
+        def backward(self, grad, ctx):
+            self.weights.grad, self.bias.grad = ctx.x.T @ grad, grad.sum(axis=0)
+            return grad @ self.weights.value.T
+
+    with pytest.raises(AssertionError, match=r"weights: use \+="):
+        check_gradients(Assigning(2), X)
+
+
+@pytest.mark.parametrize(
+    ("rows", "flag", "error", "message"),
+    [
+        (lambda self, y, t: ((y - y.mean()) ** 2).sum(axis=1), "rowwise", AssertionError, "rowwise = True"),
+        (lambda self, y, t: self.log.append(1) or y.sum(axis=1), "traceable", AssertionError, "changes its log"),
+        (lambda self, y, t: (y.sum(axis=1), np.ones(y.shape)), "rowwise", AssertionError, "float32 into float64"),
+        (lambda self, y, t: ((y - t) ** 2).mean(), "rowwise", ValueError, r"one loss a row.*axis=1"),
+        (lambda self, y, t: (float((y**2).sum()), 2 * y), "rowwise", ValueError, "one loss a row"),
+    ],
+)
+def test_mistake_in_a_loss_is_named(rows, flag, error, message):
+    loss = type("Own", (Loss,), {"rows": rows, flag: True})()
+    loss.log = []
+    with pytest.raises(error, match=message):
+        check_gradients(loss, X, X)
+
+
+@pytest.mark.parametrize("code", ["x * w", "w * x", "x @ w", "2 * w", "w.T", "w.shape", "w[0]", "np.exp(w)", "np.sum(w)"])
+def test_forgotten_value_is_named(code):
+    with pytest.raises((TypeError, AttributeError), match=r"Use its \.value"):
+        check_gradients(promising(lambda self, x, ctx: eval(code, {"np": np, "x": x, "w": self.level})), X)

@@ -1,7 +1,7 @@
 """`Optimizer`: all that an update needs but its formula."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -9,7 +9,8 @@ from minidl.layers.base import scales_of
 from minidl.layers.parameter import Parameter
 from minidl.optimizers.packing import Memory, Pack
 from minidl.optimizers.schedules import Schedule
-from minidl.support import Configurable, real, warn
+from minidl.optimizers.trial import check_updates_in_place
+from minidl.support import Configurable, overrides, real, warn
 
 Rate = float | Schedule
 #: Every so many steps, state that has decayed to almost nothing is set to 0, before it gets slow (subnormal).
@@ -161,6 +162,8 @@ class Optimizer(Configurable):
         """Make `packs` hold these parameters, whose updates are multiplied by these scales."""
         if self.has_packed(scales):
             return
+        if not self.steps and overrides(self, "update"):
+            check_updates_in_place(self)
         groups: dict[tuple[Any, ...], list[Parameter]] = {}
         for parameter, scale in scales.items():
             memory = self.memory.setdefault(parameter, Memory([]))
@@ -173,6 +176,12 @@ class Optimizer(Configurable):
     def unpack(self) -> None:
         """Forget the packs, whose parameters or memories have been given other arrays."""
         self._packed, self.packs = None, []
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            fix = " Its __init__ must first call super().__init__(lr)." * ("memory" not in vars(self))
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.{fix}")
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_packed": None, "packs": []}  # copies of views would no longer be views

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import minidl
@@ -14,7 +15,8 @@ from minidl.data import load_mnist_sample
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SAMPLE = Path(minidl.data.__file__).with_name("mnist-sample")
-MNIST_EXAMPLES = sorted(path.stem for path in EXAMPLES.glob("mnist_*.py"))
+DRAWING_EXAMPLES = ["mnist_gan", "mnist_vae"]
+MNIST_EXAMPLES = sorted({path.stem for path in EXAMPLES.glob("mnist_*.py")} - {*DRAWING_EXAMPLES})
 
 
 @pytest.fixture
@@ -82,6 +84,16 @@ def test_network_2_takes_the_overrides(run, tmp_path):
     assert [weights.shape for weights in model.get_weights()[::2]] == [(784, 12), (12, 7), (7, 10)]
     assert (model.optimizer.lr, model.seed, model.dtype) == (0.2, 5, "float64")
     assert model.optimizer.steps == 2 * len(load_mnist_sample()[0][1]) / 50
+
+
+@pytest.mark.parametrize("name", DRAWING_EXAMPLES)
+def test_draws_ink_where_digits_have_it(run, tmp_path, name):
+    imread = pytest.importorskip("matplotlib.image").imread
+    run(name, "--data", SAMPLE, "--epochs", "4", "--picture", "out/digits.png")
+    drawn = 1 - imread(tmp_path / "out/digits.png")[::2, ::2, 0].reshape(10, 28, 10, 28)
+    real = load_mnist_sample()[0][0].mean(axis=0)
+    assert np.corrcoef(drawn.mean(axis=(0, 2)).ravel(), real.ravel())[0, 1] > 0.7
+    assert drawn.std(axis=(0, 2)).max() > 0.1  # and they are not all the same
 
 
 def test_table_regression(run):

@@ -12,14 +12,12 @@ from strategies import LAYERS, LOSSES, assert_close, both_passes, cases_of, loss
 
 import minidl as md
 from minidl.autodiff import NotDifferentiable, grad, stop_gradient
-from minidl.autodiff.boxes import Tape
+from minidl.autodiff.boxes import Box, Tape
 from minidl.layers.calls import RecordedCall
 
 X = np.random.default_rng(0).standard_normal((12, 4))
 Y = np.random.default_rng(1).standard_normal((12, 2))
 MSE = md.MeanSquaredError()
-pytestmark = pytest.mark.usefixtures("backend")
-backend = pytest.fixture(lambda monkeypatch: monkeypatch.setenv("MINIDL_BACKEND", "numpy"), name="backend")
 #: The layers whose forward calls no primitive.
 PLAIN = "Dense Sigmoid Softmax Tanh ReLU LeakyReLU GELU Dropout LayerNorm BatchNorm Standardize Flatten Reshape"
 PLAIN += " RNN GRU LSTM SelfAttention PositionEmbedding GlobalAvgPool1D Select RandomFlip Upsample2D"
@@ -130,6 +128,17 @@ def test_passes_can_be_called_directly_and_interleaved():
         layer.backward(np.ones((2, 1)), first)
 
 
+def test_there_are_boxes_only_where_a_backward_pass_follows():
+    def spy(self, x, ctx):
+        seen.add((self.place, ctx.training, type(x)))
+        return x
+
+    seen = set()
+    model = fitted([layer_of(spy, place="front"), md.Dense(2), layer_of(spy, place="behind")])
+    model.predict(X), model.evaluate(X, Y), model.activations(X)
+    assert [(place, training) for place, training, kind in seen if kind is Box] == [("behind", True)]
+
+
 def test_output_that_ignores_the_input_has_no_gradient():
     md.check_gradients(layer_of(lambda self, x, ctx: np.ones_like(x)), X)
 
@@ -172,7 +181,7 @@ def test_memory_is_flat_without_the_garbage_collector():
     [
         lambda: [md.Dense(5), md.BatchNorm(), md.ReLU(), md.Dropout(0.3), md.Dense(2)],
         lambda: [md.Dense(5), md.BatchNorm(lr_scale=0), md.Dense(3, lr_scale=0), md.Dense(2, lr_scale=0.5)],
-        lambda: [md.Sequential([md.Dense(3), md.BatchNorm()], lr_scale=0), Affine(2)],
+        lambda: [md.Standardize(), md.Sequential([md.Dense(3), md.BatchNorm()], lr_scale=0), Affine(2)],
         lambda: [md.Reshape((2, 2, 1)), md.Conv2D(3, 2, padding="same"), md.MaxPool2D(), md.Flatten(), md.Dense(2)],
         lambda: [shared := md.Dense(4), md.Tanh(), shared, Wrapped([md.Dense(4), Sample()])],
     ],
@@ -309,6 +318,21 @@ class Penalty(md.Layer):
     def forward(self, x, ctx):
         ctx.add_loss((x**2).mean(axis=1))
         return x
+
+
+@pytest.mark.parametrize("weights", [None, np.arange(12.0)])
+def test_added_loss_counts_as_part_of_the_loss(backend, weights):
+    class Both(md.Loss):
+        def rows(self, outputs, targets):
+            return ((outputs - targets) ** 2 + outputs**2).mean(axis=1)
+
+    def figures(last, loss):
+        model = md.Sequential([md.Dense(2), *last], seed=0, loss=loss, optimizer=md.SGD(0.1))
+        history = model.fit(X, Y, sample_weight=weights, batch_size=5, verbose=False)
+        scored = model.evaluate(X, Y, sample_weight=weights)["loss"]
+        return [history["loss"], scored, *model.gradients(X, Y, sample_weight=weights)]
+
+    assert_close(figures([Wrapped([Penalty()])], MSE), figures([], Both()), 1e-5)
 
 
 def test_open_loop_takes_the_mean_of_added_losses():
