@@ -61,7 +61,7 @@ def check_gradients(
         for array in [x] * (not is_indices) + [parameter.value for parameter in layer.parameters()]:
             array += NUDGE * rng.random(array.shape) * np.where(array == 0, 1, -array)  # [0, 1] stays [0, 1]
         _check_layer(layer, x, training, rng, is_indices, nudged=True)
-        _check_layer_promises(layer, x if len(x) > 1 else np.concatenate([x, x * is_indices]), training)
+        _check_layer_promises(layer, x if len(x) > 1 else np.concatenate([x, x if is_indices else x / 2]), training)
         _check_float32(_built(layer, x, rng, np.float32), x.astype(np.float32), training)
     elif isinstance(subject, Loss) and targets is not None:
         with _unchanged(x, f"{subject!r} changed its outputs"):
