@@ -31,7 +31,7 @@ def refuse(what: str, fix: str) -> NoReturn:
 
 
 def stop_gradient(x: Array) -> Array:
-    """The values of `x` as a plain array, through which no gradient flows.
+    """A copy of `x` as a plain array, through which no gradient flows.
 
     Examples:
         >>> from minidl.autodiff import grad, stop_gradient
@@ -39,8 +39,8 @@ def stop_gradient(x: Array) -> Array:
         3.0
     """
     while isinstance(x, Box):
-        x.memory.is_borrowed, x = True, x.checked().value
-    return x
+        x = x.checked().value
+    return x.copy() if hasattr(x, "copy") else x
 
 
 @dataclass(slots=True)
@@ -91,12 +91,14 @@ class Tape:
 
     def keep(self, constant: Any) -> Any:
         """A plain input as it is now, since the code may go on to change it. A loop's constant is copied once."""
+        if isinstance(constant, (int, float, slice)):
+            return constant
         if isinstance(constant, np.ndarray):
             key = id(constant if constant.base is None else constant.base), constant.shape, constant.dtype
             if key not in self._copies or not np.array_equal(self._copies[key], constant):
                 self._copies[key] = constant.copy("K")
             return self._copies[key]
-        if isinstance(constant, tuple | list):
+        if isinstance(constant, (tuple, list)):
             return type(constant)(map(self.keep, constant))
         return constant.copy() if hasattr(constant, "__array_ufunc__") else constant
 
@@ -104,22 +106,22 @@ class Tape:
         """The gradient of each `wanted` box, or None if nothing reaches it, from those of some results."""
         matters = {box.step for box in wanted}
         for step, (_, _, links) in enumerate(self.steps):
-            if any(source in matters for source, _ in links):
-                matters.add(step)
+            for source, _ in links:
+                if source in matters:
+                    matters.add(step)
         grads: dict[int, Array] = {}
         ours: set[int] = set()  # the sums that were made here, and so may be changed in place
 
         def add(step: int, g: Array) -> None:
             x, total = self.steps[step][0], grads.get(step)
-            if isinstance(g, Part) and step in ours and not isinstance(g.values, Box):
+            if type(g) is not Part:
+                grads[step] = _like(x, g) if total is None else total + _like(x, g)
+            elif step in ours and type(total) is not Box and type(g.values) is not Box:
                 g.add_to(total)
-                return
-            whole = _spread(g.values, g.index, x.shape) if isinstance(g, Part) else _like(x, g)
-            grads[step] = total = whole if total is None else total + whole
-            if isinstance(total, Box):
-                ours.discard(step)
-            elif isinstance(g, Part) and x.shape:
-                ours.add(step)
+            else:
+                whole = _spread(g.values, g.index, x.shape)
+                grads[step] = whole if total is None else total + whole
+                ours.update([step] if x.shape else [])
 
         # --8<-- [start:backward]
         for box, g in seeds:
@@ -170,15 +172,17 @@ def primitive(function: Callable[..., Array], *rules: Rule, is_view: bool = Fals
                 values[i] = each.value
                 links.append((each.step, rules[i]))
             kept.append(tape.keep(each) if values[i] is each else values[i])
-        return tape.record(operation(*values), kept, links, inputs[0].memory if is_view else None)
+        return tape.record(function(*values), kept, links, inputs[0].memory if is_view else None)
 
     return operation
     # --8<-- [end:primitive]
 
 
-_spread = primitive(
-    lambda g, index, shape: Part(index, g).add_to(np.zeros_like(g, shape=shape)), lambda g, y, _, index, shape: g[index]
-)
+def _spread(g: Array, index: Any, shape: Any) -> Array:
+    """A part of a gradient, among zeros. It has a rule too, for second derivatives."""
+    if isinstance(g, Box):
+        return primitive(_spread, lambda g, y, _, index, shape: g[index])(g, index, shape)
+    return Part(index, g).add_to(np.zeros_like(g, shape=shape))
 
 
 def _operation(function: Any) -> Callable[..., Any]:
@@ -195,6 +199,10 @@ class Box(NDArrayOperatorsMixin):
     def __init__(self, value: Array, tape: Tape, step: int, memory: Memory) -> None:
         self.value, self.tape, self.step, self.memory, self.writes = value, tape, step, memory, memory.writes
 
+    shape, ndim, size, dtype = (
+        property(operator.attrgetter(f"value.{name}")) for name in ("shape", "ndim", "size", "dtype")
+    )
+
     def checked(self) -> Self:
         """This box, unless NumPy would have changed its values through another view of them."""
         if self.writes != self.memory.writes:
@@ -210,7 +218,7 @@ class Box(NDArrayOperatorsMixin):
         if method != "__call__" or options:
             how = f"({', '.join(f'{name}=' for name in options)})" if method == "__call__" else f".{method}"
             refuse(ufunc.__name__ + how, "Use np.where, astype, or a function such as np.sum")
-        y = _operation(ufunc)(*[np.asarray(each) if isinstance(each, list | tuple) else each for each in inputs])
+        y = _operation(ufunc)(*[np.asarray(each) if isinstance(each, (list, tuple)) else each for each in inputs])
         if out is None:
             return y
         (target,) = out  # as in `target += x`. The tape needs the old values, so the box moves on to new ones
@@ -225,8 +233,6 @@ class Box(NDArrayOperatorsMixin):
         return target
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("shape", "ndim", "size", "dtype"):
-            return getattr(self.value, name)
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"An array has no attribute {name!r}.")
         if name in OPERATIONS:  # a method that differs from NumPy's function of that name

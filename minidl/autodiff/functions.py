@@ -19,12 +19,15 @@ FLAT = """equal not_equal less less_equal greater greater_equal logical_and logi
     zeros_like ones_like empty_like full_like"""
 
 
+def _opened(x: Any) -> Any:
+    return x.checked().value if isinstance(x, Box) else x
+
+
 def _flat(function: Any, x: Any, *args: Any, **options: Any) -> Any:
     """A function that is constant between its jumps, or looks only at the shape, gives a plain array."""
-    plain = [each.checked().value if isinstance(each, Box) else each for each in (x, *args)]
     if function is np.full_like and isinstance(options.get("fill_value", args[0] if args else None), Box):
         refuse("np.full_like", "Write np.zeros_like(x) + value")
-    return function(*plain, **{name: stop_gradient(each) for name, each in options.items()})
+    return function(*map(_opened, (x, *args)), **{name: _opened(each) for name, each in options.items()})
 
 
 def clip(x: Array, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Array:
@@ -60,6 +63,8 @@ def dot(a: Array, b: Array) -> Array:
 
 def _over_axes(reduce: Callable[..., Array]) -> Callable[..., Array]:
     def reduction(x: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
+        if isinstance(axis, int):
+            return reduce(x, (normalize_axis_index(axis, x.ndim),), keepdims)
         return reduce(x, normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim), keepdims)
 
     return reduction

@@ -1,7 +1,7 @@
 """`Loss`: how wrong a batch of outputs is, and the gradient of that."""
 
 import math
-from typing import Any, Self, cast
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -37,6 +37,8 @@ class Loss(Configurable):
 
     rowwise: bool = False
     traceable: bool = False
+    #: Set on a class once its `rows` is seen to leave the gradient out.
+    _is_derived: ClassVar[bool] = False
 
     @property
     def by_rows(self) -> bool:
@@ -96,15 +98,17 @@ class Loss(Configurable):
 
     def weighted(self, outputs: np.ndarray, targets: np.ndarray, shares: np.ndarray) -> RowLosses:
         """Each row's loss, and the gradient of their mean when each has this share of the whole."""
-        losses, grad = self.measured(outputs, targets)
-        if grad is not None:
-            return losses, grad * shares.reshape(len(shares), *(1,) * (grad.ndim - 1))
+        if not vars(type(self)).get("_is_derived"):
+            losses, grad = self.measured(outputs, targets)
+            if grad is not None:
+                return losses, grad * shares.reshape(len(shares), *(1,) * (grad.ndim - 1))
+            type(self)._is_derived = True
         with Tape() as tape:
             box = tape.watch(outputs)
-            recorded: Any = self.rows(cast(np.ndarray, box), targets)
+            recorded: Any = self.measured(cast(np.ndarray, box), targets)[0]
         if not isinstance(recorded, Box):
-            return losses, np.zeros_like(outputs)
-        return recorded.value, cast(np.ndarray, tape.backward([(recorded, shares)], [box])[0])
+            return recorded, np.zeros_like(outputs)
+        return recorded.checked().value, cast(np.ndarray, tape.backward([(recorded, shares)], [box])[0])
 
     def __call__(
         self, outputs: ArrayLike, targets: ArrayLike, sample_weight: ArrayLike | None = None
