@@ -197,6 +197,14 @@ class Sequential(Trainee):
         """Add to the gradients of the parameters that are not frozen, and return the input's gradient."""
         return super().backward(grad, ctx) if ctx.is_nested else open_loop.backward(self, grad, ctx)
 
+    def build(self, *args: Any, **kwargs: Any) -> None:
+        """A hook for subclasses. To build a model, give it `input_shape=`, or data."""
+        if not overrides(self, "build"):
+            raise TypeError(
+                "Sequential.build makes no weights. Give the model input_shape= (one row's, with no batch axis), or "
+                "just call fit or predict. Inside a layer of your own, call it as layer(x, ctx), which builds it."
+            )
+
     def get_weights(self) -> list[np.ndarray]:
         """Copies of the weights and running statistics, in layer order and in Keras's layouts."""
         return weights.read(self)

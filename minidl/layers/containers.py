@@ -83,7 +83,7 @@ class Container(Layer):
         )
 
     def prepare(self, input_shape: Shape, rng: np.random.Generator, dtype: DTypeLike | None = None) -> Shape:
-        if not self.built:
+        if not self.built and overrides(self, "build"):
             self.build(input_shape, rng)
         for path in self.paths():
             shape = input_shape

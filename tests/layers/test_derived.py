@@ -183,6 +183,7 @@ def test_memory_is_flat_without_the_garbage_collector():
         lambda: [md.Dense(5), md.BatchNorm(lr_scale=0), md.Dense(3, lr_scale=0), md.Dense(2, lr_scale=0.5)],
         lambda: [md.Standardize(), md.Sequential([md.Dense(3), md.BatchNorm()], lr_scale=0), Affine(2)],
         lambda: [md.Reshape((2, 2, 1)), md.Conv2D(3, 2, padding="same"), md.MaxPool2D(), md.Flatten(), md.Dense(2)],
+        lambda: [md.Reshape((2, 2)), md.Residual([md.SelfAttention(1)]), md.GRU(3), md.Parallel([Affine(1), md.Dense(1)])],
         lambda: [shared := md.Dense(4), md.Tanh(), shared, Wrapped([md.Dense(4), Sample()])],
     ],
 )
@@ -486,3 +487,15 @@ def test_weights_swapped_for_the_parents_call_are_refused():
 
     with pytest.raises(NotDifferentiable, match="Assigning to a Parameter"):
         fitted([Swapping(2)])
+
+
+def test_building_a_model_by_hand_is_explained():
+    class Hooked(md.Sequential):
+        def build(self, input_shape, rng):
+            super().build(input_shape, rng)
+            self.width = input_shape[0]
+
+    for arguments in [((None, 4),), ((4,), np.random.default_rng(0))]:
+        with pytest.raises(TypeError, match="input_shape="):
+            md.Sequential([md.Dense(2)]).build(*arguments)
+    assert Hooked([md.Dense(2)], input_shape=4).width == 4
