@@ -154,7 +154,7 @@ def newest_tape(inputs: Iterable[Any]) -> Tape | None:
     for each in inputs:
         if isinstance(each, Box):
             if not each.checked().tape.is_recording:
-                refuse("Using an array that was kept from another call", "Return it, or pass it to ctx.add_loss")
+                refuse("Using an array that was kept from another call", "Return it instead of keeping it")
             tape = each.tape if tape is None or each.tape.age > tape.age else tape
     return tape
 
@@ -219,7 +219,7 @@ class Box(NDArrayOperatorsMixin):
             how = f"({', '.join(f'{name}=' for name in options)})" if method == "__call__" else f".{method}"
             refuse(ufunc.__name__ + how, "Use np.where, astype, or a function such as np.sum")
         y = _operation(ufunc)(*[np.asarray(each) if isinstance(each, (list, tuple)) else each for each in inputs])
-        if out is None:
+        if out is None or (isinstance(out[0], Box) and not out[0].ndim):  # += makes a new scalar in NumPy too
             return y
         (target,) = out  # as in `target += x`. The tape needs the old values, so the box moves on to new ones
         if not isinstance(target, Box) or target.memory.is_borrowed or getattr(y, "tape", None) is not target.tape:
@@ -266,6 +266,7 @@ class Box(NDArrayOperatorsMixin):
         refuse("Assignment into an array", "Use np.where, np.stack or np.concatenate")
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        newest_tape([self])  # one that was kept from an earlier call is told so
         refuse("np.asarray, np.array or assignment into an array", "Use it as it is, or np.stack or np.where")
 
     def __float__(self) -> NoReturn:

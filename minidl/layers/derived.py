@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from minidl.autodiff.boxes import Array, Box, Tape
-from minidl.layers import inherited
+from minidl.layers import inherited, inner
 from minidl.layers.calls import Call, Pass, RecordedCall, current, within
 from minidl.support import is_ours, substituted
 
@@ -49,6 +49,8 @@ def _routed(written: Pass, owner: type) -> Pass:
         cls = type(layer)
         if call is not None and call.layer is layer:  # through super()
             return run(layer, x, ctx) if is_derived else call.inner(layer, run, cls._written_backward, x, ctx)
+        if call is not None and not layer.built:
+            return inner.run(layer, x, ctx)
         passes = (functools.partial(_start, run), cls.backward) if is_derived else (run, cls._written_backward)
         if call is not None:
             return call.inner(layer, *passes, x, ctx)

@@ -180,6 +180,15 @@ def test_updating_in_place_is_seen_under_every_name():
     np.testing.assert_allclose(grad(f)(X), slopes(f, X), rtol=1e-6)
 
 
+def test_updating_a_scalar_makes_a_new_one():
+    def f(x):
+        total = first = x[0]
+        total += x[1]
+        return total * first
+
+    assert grad(f)([1, 2]).tolist() == [4, 1]
+
+
 def test_a_constant_may_change_after_its_use():
     def f(x):
         factor, index, total = np.ones(2), np.array([0]), 0

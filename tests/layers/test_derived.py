@@ -216,6 +216,31 @@ def test_inner_layer_in_a_loop_with_its_weights_also_read_directly():
     md.check_gradients(layer_of(forward, cell=md.Dense(4), drop=md.Dropout(0.2), places=md.Embedding(4, 1)), X)
 
 
+def test_calling_an_inner_forward_is_the_same_as_calling_the_layer():
+    md.check_gradients(layer_of(lambda self, x, ctx: self.inner.forward(x, ctx), inner=md.Dense(2)), X)
+
+
+def test_loss_may_run_a_network():
+    class Perceptual(md.Loss):
+        def rows(self, outputs, targets):
+            return ((network(outputs, md.Context()) - network(targets, md.Context())) ** 2).sum(axis=1)
+
+    network = md.Sequential([md.Dense(3), md.Tanh()], input_shape=2, dtype="float64", seed=0)
+    md.check_gradients(Perceptual(), 2 * Y, Y)
+    assert not any(each.grad.any() for each in network.parameters())
+
+
+def test_inner_layers_leave_padding_out(backend):
+    class Block(Wrapped):
+        stepwise = True
+
+    x = np.sort(np.random.default_rng(0).integers(5, size=(12, 4)))
+    x[:, -1] = 1
+    layers = [md.Embedding(5, 4, padding=0), Block([md.SelfAttention(2), md.GRU(3, return_sequences=True)])]
+    model = fitted([*layers, md.GlobalAvgPool1D(), md.Dense(2)], x)
+    assert_close([model.predict([[3, 2, 0, 0]])], [model.predict([[3, 2]])], 1e-6)
+
+
 def test_inner_layer_is_differentiated_by_its_own_backward():
     class Reversal(md.Layer):
         def forward(self, x, ctx):
