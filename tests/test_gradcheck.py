@@ -310,7 +310,9 @@ def test_mistake_in_a_loss_is_named(rows, flag, error, message):
         check_gradients(loss, X, X)
 
 
-@pytest.mark.parametrize("code", ["x * w", "w * x", "x @ w", "2 * w", "w.T", "w.shape", "w[0]", "np.exp(w)", "np.sum(w)"])
+@pytest.mark.parametrize(
+    "code", ["x * w", "w * x", "x @ w", "2 * w", "w.T", "w.shape", "w[0]", "np.exp(w)", "np.sum(w)"]
+)
 def test_forgotten_value_is_named(code):
     with pytest.raises((TypeError, AttributeError), match=r"Use its \.value"):
         check_gradients(promising(lambda self, x, ctx: eval(code, {"np": np, "x": x, "w": self.level})), X)

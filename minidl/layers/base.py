@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from minidl.layers import derived, inner
 from minidl.layers.context import Context
+from minidl.layers.deriving import inner, routing
 from minidl.layers.parameter import Parameter
 from minidl.support import Configurable, Shape, is_ours, real
 
@@ -63,7 +63,7 @@ class Layer(Configurable):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        derived.equip(cls)
+        routing.equip(cls)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if is_ours(type(self)) and isinstance(vars(self).get(name), Parameter) and not isinstance(value, Parameter):
@@ -91,12 +91,12 @@ class Layer(Configurable):
     def build(self, input_shape: Shape, rng: np.random.Generator) -> None:
         """Make the `Parameter` attributes. Called once, with the shape of one row of the input."""
 
-    @derived.missing
+    @routing.missing
     def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
         """The output for a batch `x`."""
         raise NotImplementedError(f"{type(self).__name__} needs a forward(self, x, ctx) method.")
 
-    @derived.missing
+    @routing.missing
     def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
         """Given the gradient of the output, add to each parameter's `.grad` and return the input's.
 
@@ -113,7 +113,7 @@ class Layer(Configurable):
 
     def output_shape(self, input_shape: Shape) -> Shape:
         """The shape of one output row. By default it is found by running `forward` on zeros."""
-        return np.shape(inner.on_zeros(self, input_shape, self.dtype))[1:]
+        return np.shape(inner.on_zeros(self, input_shape, self.dtype, Context(rng=0)))[1:]
 
     def check_input(self, x: np.ndarray) -> None:
         """Refuse values that this layer cannot take. A model asks its first layer, before training."""
@@ -126,7 +126,7 @@ class Layer(Configurable):
         if dtype is not None:
             self._adopt(np.dtype(dtype))
         if self._derived_classes:
-            inner.build(self, input_shape, rng, self.dtype)
+            inner.build(self, input_shape, rng, Context(rng=0))
         return self.output_shape(input_shape)
 
     def _adopt(self, dtype: np.dtype) -> None:

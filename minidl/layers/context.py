@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from minidl.layers.calls import current
+from minidl.layers.deriving.calls import current
 from minidl.support.arguments import Shape
 
 

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from minidl import initializers
 from minidl.autodiff.boxes import Box, refuse
-from minidl.layers.calls import current
+from minidl.layers.deriving.calls import current
 from minidl.support.arguments import Shape
 from minidl.support.budget import size_guard
 

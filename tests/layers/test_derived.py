@@ -13,7 +13,7 @@ from strategies import LAYERS, LOSSES, assert_close, both_passes, cases_of, loss
 import minidl as md
 from minidl.autodiff import NotDifferentiable, grad, stop_gradient
 from minidl.autodiff.boxes import Box, Tape
-from minidl.layers.calls import RecordedCall
+from minidl.layers.deriving.calls import RecordedCall
 
 X = np.random.default_rng(0).standard_normal((12, 4))
 Y = np.random.default_rng(1).standard_normal((12, 2))
@@ -183,7 +183,12 @@ def test_memory_is_flat_without_the_garbage_collector():
         lambda: [md.Dense(5), md.BatchNorm(lr_scale=0), md.Dense(3, lr_scale=0), md.Dense(2, lr_scale=0.5)],
         lambda: [md.Standardize(), md.Sequential([md.Dense(3), md.BatchNorm()], lr_scale=0), Affine(2)],
         lambda: [md.Reshape((2, 2, 1)), md.Conv2D(3, 2, padding="same"), md.MaxPool2D(), md.Flatten(), md.Dense(2)],
-        lambda: [md.Reshape((2, 2)), md.Residual([md.SelfAttention(1)]), md.GRU(3), md.Parallel([Affine(1), md.Dense(1)])],
+        lambda: [
+            md.Reshape((2, 2)),
+            md.Residual([md.SelfAttention(1)]),
+            md.GRU(3),
+            md.Parallel([Affine(1), md.Dense(1)]),
+        ],
         lambda: [shared := md.Dense(4), md.Tanh(), shared, Wrapped([md.Dense(4), Sample()])],
     ],
 )

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from minidl.autodiff.boxes import Array, NotDifferentiable, Tape
-from minidl.layers.calls import Call, Pass, RecordedCall, within
+from minidl.layers.deriving.calls import Call, Pass, RecordedCall, within
 
 
 class _Witness(Call):

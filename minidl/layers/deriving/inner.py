@@ -8,15 +8,14 @@ from typing import Any
 import numpy as np
 
 from minidl.autodiff.boxes import Array
-from minidl.layers.calls import current, within
-from minidl.layers.context import Context
+from minidl.layers.deriving.calls import current, within
 from minidl.support import Shape
 
 
-def run(layer: Any, x: Array, ctx: Context | None) -> Array:
+def run(layer: Any, x: Array, ctx: Any) -> Array:
     """`layer(x, ctx)`."""
     name, call = type(layer).__name__, current.get()
-    if not isinstance(ctx, Context) or not hasattr(x, "shape"):
+    if not hasattr(ctx, "fresh") or not hasattr(x, "shape"):
         raise TypeError(
             f"Inside a forward, call {name} with one array and the context: layer(x, ctx). "
             "For a model's outputs, use model.predict(x)."
@@ -47,7 +46,7 @@ def _check_has_no_weights(layer: Any, input_shape: Shape) -> None:
         )
 
 
-def build(layer: Any, input_shape: Shape, rng: np.random.Generator, dtype: Any) -> None:
+def build(layer: Any, input_shape: Shape, rng: np.random.Generator, scratch: Any) -> None:
     """Build the layers inside by running `forward` on zeros: as in `predict`, then if need be as in training."""
     for training in (False, True):
         inside = [part for _, part in layer.parts() if hasattr(part, "built")]
@@ -55,12 +54,12 @@ def build(layer: Any, input_shape: Shape, rng: np.random.Generator, dtype: Any) 
             return
         # In training it may keep statistics, so a copy runs, around the real inner layers.
         caller = copy.deepcopy(layer, {id(part): part for part in inside}) if training else layer
-        on_zeros(caller, input_shape, dtype, training, (rng, dtype))
+        scratch.training, scratch._builds_with = training, (rng, layer.dtype)
+        on_zeros(caller, input_shape, layer.dtype, scratch)
 
 
-def on_zeros(layer: Any, input_shape: Shape, dtype: Any, training: bool = False, builds_with: Any = None) -> Array:
-    """The output for two rows of zeros, with none of the model's random numbers used."""
-    ctx = Context(training, 0).child(0, layer)
-    ctx.needs_backward, ctx._builds_with = False, builds_with
+def on_zeros(layer: Any, input_shape: Shape, dtype: Any, scratch: Any) -> Array:
+    """The output for two rows of zeros, on a context whose random numbers are not the model's."""
+    scratch.needs_backward = False
     with np.errstate(all="ignore"):
-        return within(None, layer.forward, np.zeros((2, *input_shape), dtype), ctx)
+        return within(None, layer.forward, np.zeros((2, *input_shape), dtype), scratch.fresh(layer))

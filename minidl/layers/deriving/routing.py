@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from minidl.autodiff.boxes import Array, Box, Tape
-from minidl.layers import inherited, inner
-from minidl.layers.calls import Call, Pass, RecordedCall, current, within
+from minidl.layers.deriving import inherited, inner
+from minidl.layers.deriving.calls import Call, Pass, RecordedCall, current, within
 from minidl.support import is_ours, substituted
 
 Method = TypeVar("Method", bound=Pass)
