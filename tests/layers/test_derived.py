@@ -471,6 +471,26 @@ def test_subclass_that_passes_through_only_at_first():
         md.check_gradients(Capped(2), X * scale)
 
 
+def test_subclass_that_passes_through_by_chance():
+    class StochasticDepth(md.Residual):
+        def forward(self, x, ctx):
+            return x if ctx.training and ctx.rng.random() < 0.5 else super().forward(x, ctx)
+
+    first, second = (fitted([md.Dense(2), StochasticDepth([md.Dense(2), md.Dropout(0.2)])]) for _ in range(2))
+    assert StochasticDepth._inheriting == {True: None}
+    assert_close(first.get_weights(), second.get_weights(), 0)
+
+
+def test_subclass_may_change_the_mode_for_its_parent():
+    class AlwaysDropping(md.Dropout):
+        def forward(self, x, ctx):
+            ctx.training = True
+            return super().forward(x, ctx)
+
+    md.check_gradients(AlwaysDropping(0.5), X, training=False)
+    assert not md.Sequential([AlwaysDropping(0.5)]).predict(X).all()
+
+
 def test_subclass_that_fills_ctx_for_its_parent():
     def filling(function):
         def forward(self, x, ctx):

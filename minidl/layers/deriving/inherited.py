@@ -6,6 +6,7 @@ Its code then sees plain arrays and may do anything with them. Any other such su
 from __future__ import annotations
 
 import copy
+import operator
 from typing import Any
 
 import numpy as np
@@ -20,15 +21,18 @@ class _Witness(Call):
     def __init__(self, forward: Pass, layer: Any, x: Array, ctx: Any) -> None:
         super().__init__(layer, len(x))
         self.calls: list[tuple[list[Any], Array]] = []
-        before, names = len(ctx._shared.losses), set(vars(ctx))
+        losses, contents = len(ctx._shared.losses), dict(vars(ctx))
         self.y = within(self, forward, layer, x, ctx)
-        self.adds_loss, self.fills_ctx = len(ctx._shared.losses) > before, bool(vars(ctx).keys() - names)
-        self.passes_through = False
-        if len(self.calls) == 1 and not self.adds_loss:
+        #: "passes" if it gave its parent's output as it came, "fills" if it wrote on ctx in its parent's place.
+        self.manner = None
+        if len(ctx._shared.losses) > losses:
+            return
+        if len(self.calls) == 1:
             (seen, values), now = self.calls[0], self._arrays(layer, x, self.y)
-            self.passes_through = list(map(id, seen)) == list(map(id, now)) and np.array_equal(
-                values, self.y, equal_nan=True
-            )
+            if all(map(operator.is_, seen, now)) and np.array_equal(values, self.y, equal_nan=True):
+                self.manner = "passes"
+        elif not self.calls and any(contents.get(name) is not value for name, value in vars(ctx).items()):
+            self.manner = "fills"
 
     def _arrays(self, layer: Any, x: Array, y: Array) -> list[Any]:
         return [layer, x, y, *(vars(parameter)["value"] for parameter in layer.state())]
@@ -43,20 +47,21 @@ def tried(forward: Pass, layer: Any, x: Array, ctx: Any) -> Array | None:
     """The output, with `ctx` ready for the inherited `backward`; or None if one must be derived."""
     if not isinstance(x, np.ndarray):
         return None
-    known = type(layer)._inheriting
-    if ctx.training not in known:
-        known[ctx.training] = _suits_inherited(forward, layer, x, ctx)
-    if known[ctx.training]:
-        before = len(ctx._shared.losses)
+    known, training = type(layer)._inheriting, ctx.training  # which forward may change
+    if training not in known:
+        known[training] = _manner_that_inherits(forward, layer, x, ctx)
+    if known[training]:
+        losses, draws = len(ctx._shared.losses), ctx.rng.bit_generator.state
         run = _Witness(forward, layer, x, ctx)
-        if run.passes_through or not (run.calls or run.adds_loss):
+        if run.manner == known[training]:
             return run.y
-        known[ctx.training] = False  # it depends on the layer's settings, or on the data
-        del ctx._shared.losses[before:]
+        # It depends on the layer's settings, the data or chance, so start again, and derive from now on.
+        known[training], ctx.training, ctx.rng.bit_generator.state = None, training, draws
+        del ctx._shared.losses[losses:]
     return None
 
 
-def _suits_inherited(forward: Pass, layer: Any, x: Array, ctx: Any) -> bool:
+def _manner_that_inherits(forward: Pass, layer: Any, x: Array, ctx: Any) -> str | None:
     """Found on copies, so that the trial draws none of the model's numbers and moves no statistics."""
 
     def twin() -> tuple[Any, Any]:
@@ -66,18 +71,18 @@ def _suits_inherited(forward: Pass, layer: Any, x: Array, ctx: Any) -> bool:
 
     (one, one_ctx), (other, other_ctx) = twin(), twin()
     run = _Witness(forward, one, x, one_ctx)
-    if run.calls or run.adds_loss or not run.fills_ctx:
-        return run.passes_through
+    if run.manner != "fills":
+        return run.manner
     # It does without its parent's forward, but leaves something on ctx, as if for its parent's backward.
     call, grad = RecordedCall(other, len(x), Tape()), np.random.default_rng(0).random(run.y.shape).astype(run.y.dtype)
     try:
         by_parent = [one._written_backward(grad, one_ctx), *(each.grad for each in one.state())]
     except AttributeError:
-        return False
+        return None
     try:
         call.forward(forward, x, other_ctx)
     except NotDifferentiable:
-        return True
+        return "fills"
     derived = [call.backward(grad, other_ctx), *(each.grad for each in other.state())]
     if any(np.abs(a - b).mean() > 0.05 * np.abs(a).mean() + 1e-6 for a, b in zip(by_parent, derived, strict=True)):
         written = layer._written_backward.__qualname__
@@ -85,4 +90,4 @@ def _suits_inherited(forward: Pass, layer: Any, x: Array, ctx: Any) -> bool:
             f"{type(layer).__name__}.forward fills ctx for {written}, which is not its derivative. To have the true "
             f"one derived, store nothing on ctx. To use that one all the same, write backward = {written} in the class."
         )
-    return False
+    return None
