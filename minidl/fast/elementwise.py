@@ -71,27 +71,33 @@ _run_scalar = v.switch([_one_by_one(getattr(np, name)) for name in SCALAR_FUNCTI
 
 
 @compiled
+def _row(strided: Floats, starts: Table, pitch: Int, row: Int) -> Floats:
+    return v.at(strided, starts[row] if pitch == LISTED else row * pitch)
+
+
+@compiled
 def _read(out: Floats, strided: Floats, starts: Table, rows: _Rows, start: Int, count: Int) -> None:
     """Put `count` values of a strided array side by side."""
     period, step, pitch = rows
     row, phase, done = start // period, start % period, 0
     while done < count:
-        length = min(period - phase, count - done)
-        source = v.at(strided, (starts[row] if pitch == LISTED else row * pitch) + phase * step)
-        if step == 1 and (length >= LANES or done + LANES > count):
-            copy_run(v.at(out, done), source, length)
-        elif step == 1:  # the next row overwrites what is too much
-            v.store(out, done, v.load_some(source, 0, length))
-        elif step == 0 and done + length + LANES <= count:
-            for i in range(0, length, LANES):
-                v.store(out, done + i, v.splat(source[0]))
+        source, end = v.at(_row(strided, starts, pitch, row), phase * step), min(done + period - phase, count)
+        if step == 1 and period % LANES == 0:
+            while done < end:
+                v.store(out, done, v.load(source, 0))
+                source, done = v.at(source, LANES), done + LANES
+        elif step == 1 and (period > LANES or done + LANES > count):
+            copy_run(v.at(out, done), source, end - done)
+        elif step == 1:  # here and below, the next row overwrites what is too much
+            v.store(out, done, v.load_some(source, 0, end - done))
         elif step == 0:
-            for i in range(0, length, LANES):
-                v.store_some(out, done + i, length - i, v.splat(source[0]))
+            while done < end:
+                v.store_some(out, done, count - done, v.splat(source[0]))
+                done += LANES
         else:
-            for i in range(length):
+            for i in range(end - done):
                 out[done + i] = source[i * step]
-        row, phase, done = row + 1, 0, done + length
+        row, phase, done = row + 1, 0, end
 
 
 @compiled
@@ -100,14 +106,13 @@ def _write(strided: Floats, x: Floats, starts: Table, rows: _Rows, start: Int, c
     period, step, pitch = rows
     row, phase, done = start // period, start % period, 0
     while done < count:
-        length = min(period - phase, count - done)
-        target = v.at(strided, (starts[row] if pitch == LISTED else row * pitch) + phase * step)
+        target, end = v.at(_row(strided, starts, pitch, row), phase * step), min(done + period - phase, count)
         if step == 1:
-            copy_run(target, v.at(x, done), length)
+            copy_run(target, v.at(x, done), end - done)
         else:
-            for i in range(length):
+            for i in range(end - done):
                 target[i * step] = x[done + i]
-        row, phase, done = row + 1, 0, done + length
+        row, phase, done = row + 1, 0, end
 
 
 def formula(operations: Words, length: Int, size: Int, bases: Words, part: Int, parts: Int) -> None:

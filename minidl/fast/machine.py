@@ -16,12 +16,12 @@ import numba
 from numba import types
 from numba.core import event
 
-from minidl.fast import elementwise, maths, moves, products
+from minidl.fast import elementwise, maths, moves, products, tiles
 from minidl.fast import vectors as v
 from minidl.fast.vectors import Int, Words, compiled
 
 KERNELS: list[Any] = [
-    *(elementwise.formula, elementwise.row_sums, elementwise.row_maxima, products.product, products.transpose),
+    *(elementwise.formula, elementwise.row_sums, elementwise.row_maxima, products.product, moves.transpose),
     *(moves.copy, moves.look_up, moves.shift, moves.pool, moves.unpool),
 ]
 # The words of a call. A stage of 0 parts is one call that all threads share; otherwise each part is a lane.
@@ -82,14 +82,14 @@ def _replay_for(cache_key: str) -> Any:
         tape_address: int, calls: int, slots: Any, steps: int,
         scratch: int, bases_address: int, counters_address: int, me: int, threads: int,
     ) -> None:  # fmt: skip
-        """Run `calls` calls `steps` times. `slots` has the `id` of each array, and then their strides."""
+        """Run `calls` calls `steps` times. The words in `slots` are the `id` of each array, and then their strides."""
         len(cache_key)  # numba's cache is keyed on what a function closes over, but not on other files
         tape, bases, done = v.words(tape_address), v.words(bases_address), v.words(counters_address)
         bases[ABSOLUTE], bases[BASES], bases[SCRATCH] = 0, bases_address, scratch
-        arrays, stage, due = len(slots) // 2, 0, 0
+        given, arrays, stage, due = v.words_in(slots), len(slots) // 16, 0, 0
         for step in range(steps):
             for i in range(arrays):
-                bases[ARENA + i] = v.words(slots[i] + DATA_FIELD)[0] + step * slots[arrays + i]
+                bases[ARENA + i] = v.words(given[i] + DATA_FIELD)[0] + step * given[arrays + i]
             first = 0
             while first < calls:
                 parts = tape[first * CALL_WORDS + PARTS] or threads
@@ -124,10 +124,12 @@ class _Notice(event.Listener):
 @functools.cache
 def replay() -> Any:
     """The compiled loop, from numba's cache if it is there."""
-    sources = b"".join(Path(str(module.__file__)).read_bytes() for module in (v, maths, elementwise, moves, products))
+    sources = b"".join(
+        Path(str(module.__file__)).read_bytes() for module in (v, maths, elementwise, moves, tiles, products)
+    )
     key = f"{hashlib.sha256(sources).hexdigest()} {v.LANES} {v.REGISTERS}"
     loop = numba.njit(nogil=True, error_model="numpy")(_replay_for(key))
-    signature = (types.int64, types.int64, types.int64[::1], *[types.int64] * 6)
+    signature = (types.int64, types.int64, numba.typeof(b""), *[types.int64] * 6)
     with contextlib.suppress(RuntimeError):  # with no folder to write to, each process compiles
         loop.enable_caching()
     with event.install_listener("numba:compile", _Notice()):

@@ -7,7 +7,7 @@ from minidl.fast.vectors import Vector, compiled
 
 _LOG2_HIGH = 0.693359375  # log(2) in two parts, the first so short that whole multiples of it are exact
 _LOG2_LOW = math.log(2) - _LOG2_HIGH
-_EXP_SERIES = tuple(1 / math.factorial(n) for n in range(7, 0, -1))
+_EXP_FIRST, _EXP_SERIES = 1 / math.factorial(7), tuple(1 / math.factorial(n) for n in range(6, 0, -1))
 _LOG_SERIES = (2 / 9, 2 / 7, 2 / 5, 2 / 3, 2.0)
 
 
@@ -32,7 +32,7 @@ def _exp_parts(x: Vector) -> tuple[Vector, Vector]:
     x = v.at_most(v.at_least(x, v.splat(-88.0)), v.splat(89.0))  # the result is 0 and infinity there
     power = v.at_most(v.floor(v.multiply_add(x, v.splat(1 / math.log(2)), v.splat(0.5))), v.splat(127.0))
     small = v.multiply_add(power, v.splat(-_LOG2_LOW), v.multiply_add(power, v.splat(-_LOG2_HIGH), x))
-    series = v.splat(0.0)
+    series = v.splat(_EXP_FIRST)
     for coefficient in _EXP_SERIES:
         series = v.multiply_add(series, small, v.splat(coefficient))
     exponent = v.at_least(v.splat(0.0), v.add(power, v.splat(127.0)))  # this way round, NaN becomes 0

@@ -10,7 +10,6 @@ from minidl.fast.memory import Buffer, Place, layout, offsets
 from minidl.fast.symbols import Symbol
 from minidl.fast.vectors import LANES
 
-CACHE_VALUES = 100_000  # how much of a product's right operand to work on at a time
 LONG_PRODUCT = 1 << 18  # a longer sum is made in pieces, as float32 would lose its last terms
 _SCRATCH = Place(Buffer(slot=SCRATCH))
 
@@ -64,7 +63,7 @@ def product(
         return
     # For a few rows, checking the weights would take as long as the product. Training keeps them finite.
     is_trusted = (b.place.buffer.slot == ABSOLUTE and b.writable and rows < 128) or a.place.buffer.number == 1
-    blocks = -(-depth // min(max(CACHE_VALUES // whole_width, 64), products.MOST_DEPTH))
+    blocks = -(-depth // min(max(products.BLOCK_VALUES // whole_width, 256), products.MOST_DEPTH))
     arguments = {
         "out_rows": offsets((rows,), (whole_width,)),
         "start": out.tape.symbol(np.zeros(whole_width, np.float32)),
@@ -82,7 +81,7 @@ def product(
         "depth_block": -(-depth // (blocks * LANES)) * LANES,
         "row_unit": products.TALL if rows >= min(width, 64) or width < 2 * LANES else 0,
         "tallest": products.TALL,
-        "every_k": offsets((depth + 1,), (1,)),
+        "every_k": offsets((products.MOST_DEPTH,), (1,)),
         "scratch": _SCRATCH,
     } | given
     matrices = len(arguments["a_starts"])

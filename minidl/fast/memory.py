@@ -96,18 +96,6 @@ def layout(shape: Shape, strides: Shape | None) -> tuple[int, Shape, Axes]:
     return total, strides, tuple(axes) or ((1, 1),)
 
 
-def misfit(array: object, dtype: np.dtype, size: int, is_written: bool) -> ValueError:
-    """The error for an array that a kernel cannot be given."""
-    wanted = f"{'a writable' if is_written else 'an'} aligned, C-ordered {dtype} array of {size} values"
-    got = f"a {type(array).__name__}"
-    if isinstance(array, np.ndarray):
-        flags = {"read-only": not array.flags.writeable, "unaligned": not array.flags.aligned}
-        got = ", ".join(
-            [f"{array.dtype} of shape {array.shape}", f"strides {array.strides}", *filter(flags.get, flags)]
-        )
-    return ValueError(f"The kernels need {wanted}, but got {got}. Pass np.array(values, np.{dtype}, order='C').")
-
-
 @functools.lru_cache(256)  # the chunks of a batch then share their tables, which saves cache
 def offsets(shape: Shape, strides: Shape) -> np.ndarray:
     """A table of the offset of each element of an array with this shape and these strides, in C order."""
@@ -140,6 +128,12 @@ def lay_out(uses: Sequence[Sequence[Buffer]], slot: int, end: int = 0) -> int:
     return end
 
 
+def aligned(size: int) -> np.ndarray:
+    """This many bytes, which start on a cache line."""
+    memory = np.empty(size + LINE, np.uint8)
+    return memory[-memory.ctypes.data % LINE :][:size]
+
+
 class Workspace(threading.local):
     """Memory that each thread keeps from call to call. Kernels assume nothing of what is in it."""
 
@@ -149,8 +143,7 @@ class Workspace(threading.local):
         """An array of at least `size` bytes that starts on a cache line, and its address."""
         if len(self.kept[0]) >= size:
             return self.kept
-        memory = np.empty(size + LINE, np.uint8)
-        memory = memory[-memory.ctypes.data % LINE :]
+        memory = aligned(size)
         taken = memory, memory.ctypes.data
         if size <= KEPT_BYTES:
             self.kept = taken

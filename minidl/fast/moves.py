@@ -5,16 +5,20 @@ import math
 from minidl.fast import vectors as v
 from minidl.fast.vectors import LANES, Floats, Int, Table, Vector, compiled
 
-LARGE_WINDOW = 1024
+LARGE_WINDOW = 1024  # a sum of more values than this is compensated
+_ZIPS = LANES.bit_length() - 1
 
 
 @compiled
 def copy_run(out: Floats, x: Floats, length: Int) -> None:
-    whole = length - length % LANES
-    for i in range(0, whole, LANES):
+    if length < LANES:
+        v.store_some(out, 0, length, v.load_some(x, 0, length))
+        return
+    i = 0
+    while i < length - LANES:
         v.store(out, i, v.load(x, i))
-    if whole < length:
-        v.store_some(out, whole, length - whole, v.load_some(x, whole, length - whole))
+        i += LANES
+    v.store(out, length - LANES, v.load(x, length - LANES))
 
 
 @compiled
@@ -122,3 +126,25 @@ def unpool(
                     if overlaps:
                         given = v.add(given, v.load_some(out, place, count))
                     v.store_some(out, place, count, given)
+
+
+def transpose(
+    out: Floats, x: Floats, starts: Table, matrices: Int, rows: Int, columns: Int, pitch: Int, part: Int, parts: Int
+) -> None:
+    """`out[matrix, column, row] = x[starts[matrix] + row * pitch + column]`, a square of vectors at a time."""
+    square, zipped, strips = v.registers(), v.registers(), (columns + LANES - 1) // LANES
+    for strip in range(*v.share(matrices * strips, 1, part, parts)):
+        matrix, column = strip // strips, strip % strips * LANES
+        source, target = v.at(x, starts[matrix] + column), v.at(out, (matrix * columns + column) * rows)
+        for row in range(0, rows, LANES):
+            for i in range(LANES):
+                square[i] = v.load_some(source, min(row + i, rows - 1) * pitch, columns - column)
+            for _ in range(_ZIPS):  # zipping the two halves together log2(LANES) times transposes a square
+                for i in range(LANES // 2):
+                    zipped[2 * i] = v.zip_low(square[i], square[i + LANES // 2])
+                    zipped[2 * i + 1] = v.zip_high(square[i], square[i + LANES // 2])
+                for i in range(LANES):
+                    square[i] = zipped[i]
+            for i in range(LANES):
+                if column + i < columns:
+                    v.store_some(target, i * rows + row, rows - row, square[i])

@@ -1,6 +1,7 @@
 """The compiled forms of `minidl.ops`: each describes its work to a kernel as tables of offsets."""
 
 import functools
+import math
 import operator
 from typing import Any
 
@@ -97,11 +98,14 @@ def conv2d_input_grad(grad: Symbol, kernel: Symbol, shape: Shape, stride: Pair) 
     (n, down, across), (image, row, column) = _windows(result, kernel.shape, stride)
     grad = _expect(grad, (n, down, across, filters))
     # Windows overlap, but not one kernel row of those at different heights: so go down the columns.
-    order, pixels = (n, across, down), (grad.strides[0], grad.strides[2], grad.strides[1])
+    # Where those are too short, as in a sequence, a tile takes the same window of several images.
+    group = products.TALL if 2 * down <= products.TALL and n % products.TALL == 0 else 1
+    order, tallest = (n // group, across, down, group), max(group, min(down, products.TALL))
+    pixels = offsets(order, (group * grad.strides[0], grad.strides[2], grad.strides[1], grad.strides[0]))
     product(
-        result, grad, offsets(order, pixels), offsets((filters,), (1,)), by_filter, width * channels,
-        layout=products.ALONG_K, start=result, start_moves=1, out_rows=offsets(order, (image, column, row)),
-        segments=height, out_segment=result.strides[1], row_unit=down * across, tallest=min(down, products.TALL),
+        result, grad, pixels, offsets((filters,), (1,)), by_filter, width * channels, layout=products.ALONG_K,
+        start=result, start_moves=1, out_rows=offsets(order, (group * image, column, row, image)),
+        segments=height, out_segment=result.strides[1], row_unit=math.lcm(group * down * across, tallest), tallest=tallest,
     )  # fmt: skip
     return result
 

@@ -7,81 +7,48 @@ a list of k, from which those where `a` is zero are dropped when that pays. Drop
 so long as `b` is finite.
 """
 
-from typing import Any
-
 from minidl.fast import vectors as v
-from minidl.fast.vectors import LANES, REGISTERS, Floats, Int, Table, compiled
+from minidl.fast.moves import copy_run
+from minidl.fast.tiles import FLAT_VECTORS, TALL, TALL_VECTORS, run_tile, tile_width
+from minidl.fast.vectors import LANES, Floats, Int, Table, compiled
 
-#: A tall tile of `out` is TALL rows by up to 3 vectors, which fills the registers. A flat one is one row.
-TALL, TALL_VECTORS, FLAT_VECTORS = REGISTERS // 4, 3, 8
-MOST_DEPTH = 512
+MOST_DEPTH, BLOCK_VALUES = 512, 100_000  # how much of `b` to work on at a time
+_PANEL, _STRIP = TALL_VECTORS * LANES, 16  # how many columns of `b`, and rows of `a`, are packed side by side
+# In the scratch memory: the list of k, four tables, a packed strip of `a`, and packed panels of `b`.
+_A_LIVE, _B_LIVE, _A_TABLE, _B_TABLE, _PACKED_A = range(MOST_DEPTH + 64, 6 * MOST_DEPTH, MOST_DEPTH + 64)
+_PACKED_B = _PACKED_A + MOST_DEPTH * _STRIP
 # Which way `a` is contiguous, and so how quickly its zeros can be found.
 SCATTERED, ALONG_K, ALONG_M = 0, 1, 2
-_ZIPS = LANES.bit_length() - 1
-
-
-def _tile(height: int, vectors: int) -> Any:
-    last = vectors - 1
-
-    @compiled
-    def tile(
-        out: Floats, out_rows: Table, start: Floats, start_moves: Int, a: Floats, a_rows: Table,
-        a_columns: Table, b: Floats, b_rows: Table, live: Table, end: Int, rows: Int, width: Int,
-    ) -> None:  # fmt: skip
-        sums, right, last_width = v.registers(), v.registers(), width - last * LANES
-        for i in range(height * vectors):
-            sums[i] = v.splat(0.0)
-        index = 0
-        while live[index] < end:  # not a counted loop, which LLVM would unroll until registers spill
-            k, index = live[index], index + 1
-            column, b_row = v.at(a, a_columns[k]), v.at(b, b_rows[k])
-            for j in range(last):
-                right[j] = v.load(b_row, j * LANES)
-            right[last] = v.load_some(b_row, last * LANES, last_width)
-            for i in range(height):
-                left = v.splat(column[a_rows[min(i, rows - 1)]])
-                for j in range(vectors):
-                    sums[i * vectors + j] = v.multiply_add(left, right[j], sums[i * vectors + j])
-        # Every load comes before any store, which would stall a load of the same cache line.
-        for i in range(height):
-            source = v.at(start, out_rows[min(i, rows - 1)] * start_moves)
-            for j in range(vectors):
-                before = v.load_some(source, j * LANES, last_width if j == last else LANES)
-                sums[i * vectors + j] = v.add(sums[i * vectors + j], before)
-        for i in range(height):
-            target = v.at(out, out_rows[min(i, rows - 1)])
-            for j in range(vectors):
-                v.store_some(target, j * LANES, last_width if j == last else LANES, sums[i * vectors + j])
-
-    return tile
-
-
-_run_tile = v.switch([_tile(TALL, n + 1) for n in range(TALL_VECTORS)] + [_tile(1, n + 1) for n in range(FLAT_VECTORS)])
 
 
 @compiled
-def _list_live(
-    live: Table, a: Floats, a_rows: Table, a_columns: Table, layout: Int, rows: Int, first: Int, end: Int
-) -> None:
-    """List the k from `first` up to `end` at which any of these rows of `a` is not zero, and then `end`."""
+def _pack(packed: Floats, pitch: Int, x: Floats, starts: Table, count: Int, length: Int) -> None:
+    """Bring `count` runs of `x` together, `pitch` apart."""
+    for k in range(count):
+        copy_run(v.at(packed, k * pitch), v.at(x, starts[k]), length)
+
+
+@compiled
+def _list_live(live: Table, a: Floats, a_rows: Table, a_columns: Table, layout: Int, rows: Int, depth: Int) -> Int:
+    """List the k at which any of these rows of `a` is not zero, and count them."""
     count, row = 0, v.at(a, a_rows[0])
     if layout == ALONG_K:
-        for k in range(first, end, LANES):
-            merged = v.load_some(row, k, end - k)
+        for k in range(0, depth, LANES):
+            merged = v.load_some(row, a_columns[0] + k, depth - k)
             for i in range(1, TALL if rows > 1 else 1):
-                merged = v.either(merged, v.load_some(a, a_rows[min(i, rows - 1)] + k, end - k))
+                merged = v.either(merged, v.load_some(a, a_rows[min(i, rows - 1)] + a_columns[0] + k, depth - k))
             count += v.list_nonzero(merged, k, v.at(live, count))
     elif rows == 1:
-        for k in range(first, end):
+        for k in range(depth):
             live[count] = k
             count += row[a_columns[k]] != 0
     else:
-        for k in range(first, end):
+        for k in range(depth):
             live[count], found = k, 0
             for i in range(0, TALL, LANES):
                 found += v.count_nonzero(v.load_some(row, a_columns[k] + i, rows - i))
             count += found != 0
-    live[count] = end
+    return count
 
 
 @compiled
@@ -107,52 +74,84 @@ def _is_finite(x: Floats, starts: Table, runs: Int, length: Int) -> bool:
     return v.count_nonzero(found) == 0
 
 
+@compiled
+def _skipping(
+    a: Floats, a_rows: Table, a_columns: Table, layout: Int, rows: Int, depth: Int, depth_block: Int, width: Int,
+    segments: Int,
+) -> tuple[bool, bool]:  # fmt: skip
+    """Whether to drop zeros, and whether with flat tiles, by the cycles for one value of `a` on one processor."""
+    vectors = (width + LANES - 1) // LANES
+    if rows * depth * vectors * segments <= 10_000:
+        return False, False
+    flat_share, tall_share = _densities(a, a_rows, rows, a_columns, depth)
+    tall_cycles = 0.55 * vectors * segments
+    skipping_cycles = (tall_cycles + 0.3) * tall_share + (0.1 if layout == ALONG_K else 0.3)
+    skips = layout != SCATTERED and skipping_cycles < tall_cycles
+    flat_cycles = max(4, 1.2 * vectors) * segments * (flat_share + 4 / depth_block) + (
+        0.2 if layout == ALONG_K else 1.5
+    )
+    all_flat = flat_cycles < (skipping_cycles if skips else tall_cycles)
+    return skips or all_flat, all_flat
+
+
 @v.inlined
 def _multiply(
     out: Floats, out_rows: Table, start: Floats, start_moves: Int,
     a: Floats, a_rows: Table, a_columns: Table, layout: Int, b: Floats, b_rows: Table, checked: tuple[Table, Int, Int],
     rows: Int, depth: Int, width: Int, segments: Int, out_segment: Int, b_segment: Int,
-    depth_block: Int, row_unit: Int, tallest: Int, every_k: Table, scratch: Table, part: Int, parts: Int,
+    depth_block: Int, row_unit: Int, tallest: Int, every_k: Table, scratch: Floats, part: Int, parts: Int,
 ) -> None:  # fmt: skip
     top, bottom = v.share(rows, row_unit, part, parts) if row_unit else (0, rows)
     left, right = (0, width) if row_unit else v.share(width, LANES, part, parts)
-    vectors = (right - left + LANES - 1) // LANES
-    skips, all_flat = False, False
-    if (bottom - top) * depth * vectors * segments > 10_000:
-        # Compare the cycles for one value of `a`, as measured roughly on one processor.
-        flat_share, tall_share = _densities(a, v.at(a_rows, top), bottom - top, a_columns, depth)
-        tall_cycles, flat_cycles = 0.55 * vectors * segments, max(4, 1.2 * vectors) * segments
-        skipping_cycles = tall_cycles * tall_share + (0.1 if layout == ALONG_K else 0.3)
-        skips = layout != SCATTERED and skipping_cycles < tall_cycles
-        flat_cycles = flat_cycles * (flat_share + 4 / depth_block) + (0.2 if layout == ALONG_K else 1.5)
-        all_flat = flat_cycles < (skipping_cycles if skips else tall_cycles)
-        if (skips or all_flat) and not _is_finite(b, checked[0], checked[1], checked[2]):
-            skips = all_flat = False
+    # All threads choose alike, since the tiles' height sets the order in which overlapping rows of `out` add up.
+    skips, all_flat = _skipping(a, a_rows, a_columns, layout, rows, depth, depth_block, right - left, segments)
+    if skips and not _is_finite(b, checked[0], checked[1], checked[2]):
+        skips = all_flat = False
+    # Rows that lie far apart crowd each other out of the cache, so what will be read often is packed first.
+    packs_a = not all_flat and layout == ALONG_M and right - left > _PANEL and rows >= 64
+    packs_b = not all_flat and segments == 1 and right - left > 8 * LANES and bottom - top >= 12 * TALL
+    lists, strip, columns = v.table(scratch), v.at(scratch, _PACKED_A), BLOCK_VALUES // (depth_block * _PANEL) * _PANEL
+    for k in range(depth_block if packs_a or packs_b else 0):
+        lists[_A_TABLE + k], lists[_B_TABLE + k] = k * _STRIP, k * _PANEL
 
-    for first in range(0, depth if vectors else 0, depth_block):
-        end, m = min(first + depth_block, depth), top
-        while m < bottom:
-            is_flat = all_flat or bottom - m <= TALL // 4
-            height, live = 1 if is_flat else min(tallest, bottom - m), v.at(every_k, first)
-            if skips or all_flat or (is_flat and layout == ALONG_K and not checked[1]):
-                live = scratch
-                _list_live(live, a, v.at(a_rows, m), a_columns, layout, height, first, end)
-            most, first_tile = (FLAT_VECTORS, TALL_VECTORS - 1) if is_flat else (TALL_VECTORS, -1)
-            is_done = live[0] == end and v.same(start, out)  # it would add nothing to itself
-            for segment in range(0 if is_done else segments):
-                n, remaining = left, vectors
-                while remaining:
-                    # The last two tiles share evenly, as a thin one would leave the processor waiting.
-                    taken = (remaining + 1) // 2 if most < remaining < 2 * most else min(remaining, most)
-                    shift = segment * out_segment + n
-                    arguments = (
-                        v.at(out, shift), v.at(out_rows, m), v.at(start, shift), start_moves,
-                        a, v.at(a_rows, m), a_columns, v.at(b, segment * b_segment + n), b_rows,
-                        live, end, height, min(taken * LANES, right - n),
-                    )  # fmt: skip
-                    _run_tile(first_tile + taken, arguments)
-                    n, remaining = n + taken * LANES, remaining - taken
-            m += height
+    for first in range(0, depth, depth_block):
+        count, low = min(depth_block, depth - first), left
+        while low < right:
+            high = right if right - low < columns + 2 * _PANEL else low + columns
+            m, n, panel = top, low, v.at(scratch, _PACKED_B)
+            while packs_b and n < high:
+                taken = tile_width(high - n, _PANEL)
+                _pack(panel, _PANEL, v.at(b, n), v.at(b_rows, first), count, taken)
+                n, panel = n + taken, v.at(panel, count * _PANEL)
+            while m < bottom:
+                is_flat = all_flat or (rows - m <= TALL // 4 and not packs_b)
+                height, live, terms = 1 if is_flat else min(tallest, bottom - m), every_k, count
+                x, x_rows, x_columns = a, v.at(a_rows, m), v.at(a_columns, first)
+                y_rows = v.at(lists, _B_TABLE) if packs_b else v.at(b_rows, first)
+                if packs_a:
+                    if (m - top) % _STRIP == 0:
+                        _pack(strip, _STRIP, v.at(a, a_rows[m]), x_columns, count, min(_STRIP, bottom - m))
+                    x, x_rows, x_columns = strip, v.at(every_k, (m - top) % _STRIP), v.at(lists, _A_TABLE)
+                if skips or (is_flat and layout == ALONG_K and not checked[1]):
+                    live, terms = lists, _list_live(lists, x, x_rows, x_columns, layout, height, count)
+                    if not is_flat:
+                        for i in range(terms):
+                            lists[_A_LIVE + i], lists[_B_LIVE + i] = x_columns[live[i]], y_rows[live[i]]
+                        x_columns, y_rows = v.at(lists, _A_LIVE), v.at(lists, _B_LIVE)
+                widest, first_tile = (FLAT_VECTORS * LANES, TALL_VECTORS + 1) if is_flat else (_PANEL, 0)
+                is_done = terms == 0 and v.same(start, out)  # it would add nothing to itself
+                for segment in range(0 if is_done else segments):
+                    n, panel = low, v.at(scratch, _PACKED_B)
+                    while n < high:
+                        taken, shift = tile_width(high - n, widest), segment * out_segment + n
+                        arguments = (
+                            v.at(out, shift), v.at(out_rows, m), v.at(start, shift), start_moves, x, x_rows, x_columns,
+                            panel if packs_b else v.at(b, segment * b_segment + n), y_rows, live, terms, height, taken,
+                        )  # fmt: skip
+                        run_tile(first_tile + ((taken + LANES - 1) // LANES if taken >= LANES else 0), arguments)
+                        n, panel = n + taken, v.at(panel, count * _PANEL)
+                m += height
+            low = high
         start, start_moves = out, 1
 
 
@@ -161,7 +160,7 @@ def product(
     a: Floats, a_rows: Table, a_columns: Table, layout: Int, b: Floats, b_rows: Table,
     checked_starts: Table, checked_runs: Int, checked_length: Int, matrices: Int, a_starts: Table, b_starts: Table,
     rows: Int, depth: Int, width: Int, segments: Int, out_segment: Int, b_segment: Int,
-    depth_block: Int, row_unit: Int, tallest: Int, every_k: Table, scratch: Table, part: Int, parts: Int,
+    depth_block: Int, row_unit: Int, tallest: Int, every_k: Table, scratch: Floats, part: Int, parts: Int,
 ) -> None:  # fmt: skip
     """The product described above, for each of a stack of `matrices`, which begin at `a_starts` and `b_starts`.
 
@@ -183,25 +182,3 @@ def product(
             (checked_starts, checked_runs, checked_length), rows, depth, width, segments, out_segment, b_segment,
             depth_block, row_unit, tallest, every_k, scratch, part, parts,
         )  # fmt: skip
-
-
-def transpose(
-    out: Floats, x: Floats, starts: Table, matrices: Int, rows: Int, columns: Int, pitch: Int, part: Int, parts: Int
-) -> None:
-    """`out[matrix, column, row] = x[starts[matrix] + row * pitch + column]`, a square of vectors at a time."""
-    square, zipped, strips = v.registers(), v.registers(), (columns + LANES - 1) // LANES
-    for strip in range(*v.share(matrices * strips, 1, part, parts)):
-        matrix, column = strip // strips, strip % strips * LANES
-        source, target = v.at(x, starts[matrix] + column), v.at(out, (matrix * columns + column) * rows)
-        for row in range(0, rows, LANES):
-            for i in range(LANES):
-                square[i] = v.load_some(source, min(row + i, rows - 1) * pitch, columns - column)
-            for _ in range(_ZIPS):  # zipping the two halves together log2(LANES) times transposes a square
-                for i in range(LANES // 2):
-                    zipped[2 * i] = v.zip_low(square[i], square[i + LANES // 2])
-                    zipped[2 * i + 1] = v.zip_high(square[i], square[i + LANES // 2])
-                for i in range(LANES):
-                    square[i] = zipped[i]
-            for i in range(LANES):
-                if column + i < columns:
-                    v.store_some(target, i * rows + row, rows - row, square[i])

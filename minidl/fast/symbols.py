@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from minidl.fast import products
+from minidl.fast import moves
 from minidl.fast.memory import FLOAT, Place, layout, offsets
 from minidl.support.arguments import Shape
 
@@ -85,7 +85,7 @@ class Symbol(_Unknown):
     ) -> None:  # fmt: skip
         self.tape, self.shape, self.ndim, self.dtype, self.writable = tape, shape, len(shape), dtype, writable
         self.size, self.strides, axes = layout(shape, strides)
-        self.place = Place(place.buffer, place.offset, axes)
+        self.place = place if place.axes == axes else Place(place.buffer, place.offset, axes)
         self.is_plain = axes == ((self.size, 1),)
         #: Whether NumPy would have a scalar here, which has no views and never changes.
         self.is_scalar = False
@@ -107,7 +107,7 @@ class Symbol(_Unknown):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         for each in inputs:
-            if not isinstance(each, np.ndarray | _Unknown) and hasattr(each, "__array_ufunc__"):
+            if not isinstance(each, _ARRAYS) and hasattr(each, "__array_ufunc__") and not isinstance(each, PerStep):
                 return NotImplemented  # such as a box of autodiff, which comes back with what it holds
         if method != "__call__":
             return _follow(getattr(ufunc, method), f"np.{ufunc.__name__}.{method}", inputs, options)
@@ -158,10 +158,10 @@ class Symbol(_Unknown):
 
     def place_as(self, shape: Shape) -> Place:
         """Where an operation finds these values, broadcast to this shape."""
-        buffer, offset, axes = (self.plain() if self._transposes() else self).place
-        if shape != self.shape:
-            axes = _broadcast(self.shape, None if self._transposes() else self.strides, shape)
-        return Place(buffer, offset, axes)
+        source = self.plain() if not self.is_plain and self._transposes() else self
+        if shape == self.shape:
+            return source.place
+        return Place(source.place.buffer, source.place.offset, _broadcast(self.shape, source.strides, shape))
 
     def _transposes(self) -> bool:
         """Whether these are transposed matrices, for which there is a quicker kernel than reading value by value."""
@@ -181,7 +181,7 @@ class Symbol(_Unknown):
             *stack, (columns, _), (rows, pitch) = self.place.axes
             starts = offsets(*zip(*stack or [(1, 0)], strict=True))
             self.tape.call(
-                products.transpose, self.size // 2,
+                moves.transpose, self.size // 2,
                 out=result, x=self, starts=starts, matrices=len(starts), rows=rows, columns=columns, pitch=pitch,
             )  # fmt: skip
         else:
@@ -194,11 +194,14 @@ class Symbol(_Unknown):
     __deepcopy__ = __copy__
 
 
+_ARRAYS = Symbol, np.ndarray
+
+
 @functools.lru_cache(1024)
-def _broadcast(shape: Shape, strides: Shape | None, wanted: Shape) -> Any:
+def _broadcast(shape: Shape, strides: Shape, wanted: Shape) -> Any:
     if np.broadcast_shapes(shape, wanted) != wanted:
         raise ValueError(f"An array of shape {shape} does not fit one of shape {wanted}.")
-    moving = [stride * (size > 1) for size, stride in zip(shape, layout(shape, strides)[1], strict=True)]
+    moving = [stride * (size > 1) for size, stride in zip(shape, strides, strict=True)]
     return layout(wanted, (*[0] * (len(wanted) - len(shape)), *moving))[2]
 
 
@@ -221,19 +224,18 @@ def _follow(key: Any, name: str, args: Any, options: dict[str, Any]) -> Any:
 
 def _with_order_of(args: Any, result: Any) -> Any:
     """NumPy orders a new array's axes in memory as its inputs' are. A symbol is in C order, so note any doubt."""
-    if isinstance(result, Symbol) and result.ndim > 1 and not result.place.buffer.family_writes:
-        inputs = [each for arg in args for each in (arg if isinstance(arg, list | tuple) else [arg])]
-        is_new = not any(isinstance(each, Symbol) and each.place.buffer is result.place.buffer for each in inputs)
-        if is_new and any(map(_may_be_permuted, inputs)):
-            result.place.buffer.family_writes = [0]
+    if isinstance(result, Symbol) and result.ndim > 1 and any(map(_may_be_permuted, args)):
+        buffer = result.place.buffer
+        if not (buffer.family_writes or (isinstance(args[0], Symbol) and args[0].place.buffer is buffer)):
+            buffer.family_writes = [0]
     return result
 
 
 def _may_be_permuted(x: Any) -> bool:
-    if not isinstance(x, Symbol | np.ndarray) or x.ndim < 2:
-        return False
     if isinstance(x, Symbol) and (x.is_plain or x.place.buffer.family_writes):
-        return bool(x.place.buffer.family_writes)
+        return x.ndim > 1 and bool(x.place.buffer.family_writes)
+    if not isinstance(x, _ARRAYS):
+        return isinstance(x, list | tuple) and any(map(_may_be_permuted, x))
     strides = [abs(stride) for size, stride in zip(x.shape, x.strides, strict=True) if size > 1]
     return any(map(operator.le, strides, strides[1:]))
 

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,9 +11,10 @@ import numpy as np
 
 from minidl.fast import calls, functions, machine  # noqa: F401  (`functions` fills the tables of rules)
 from minidl.fast.calls import COSTLY, Call
+from minidl.fast.checks import Needs, misfit
 from minidl.fast.formulas import Formula, merge_formulas
 from minidl.fast.machine import ABSOLUTE, ARENA, FIRST_ARRAY, SCRATCH
-from minidl.fast.memory import FLOAT, Buffer, Place, arenas, lay_out, misfit, scratches
+from minidl.fast.memory import FLOAT, Buffer, Place, aligned, arenas, lay_out, scratches
 from minidl.fast.sharing import SHARED_CALL, Sharing
 from minidl.fast.symbols import PerStep, Symbol, TraceError, held_as
 from minidl.fast.vectors import LANES
@@ -32,6 +34,7 @@ class Tape:
         self._per_step_buffer = Buffer(is_splat=True)
         self._arrays: list[np.ndarray] = []  # whatever the tape holds an address of
         self._kept: dict[Any, Place] = {}  # tables and constants, by identity and by content
+        self._numbers: dict[tuple[type, float], Symbol] = {}
         self._existing: dict[tuple[int, int], Buffer] = {}
         self._given: list[Buffer] = []  # what stands for each of the arrays that `run` is given
         self._picks: set[tuple[int, int, int]] = set()
@@ -40,7 +43,7 @@ class Tape:
         """A temporary array."""
         if (size := math.prod(shape)) >= 2**31:
             raise ValueError(f"An array of shape {shape} is too large for one batch. Use a smaller batch_size.")
-        return Symbol(self, Place(Buffer(size)), tuple(shape), None, dtype)
+        return Symbol(self, Place(Buffer(size), 0, ((size, 1),)), tuple(shape), None, dtype)
 
     def argument(self, shape: Shape) -> Symbol:
         """The next of the arrays that `run` is given."""
@@ -95,13 +98,21 @@ class Tape:
         if isinstance(value, PerStep):
             self.per_step.append(value)
             return Symbol(self, Place(self._per_step_buffer, (len(self.per_step) - 1) * LANES), (), writable=False)
+        if type(value) in (int, float) and value:  # most constants are these, over and over
+            if (kind := (type(value), value)) not in self._numbers:
+                self._numbers[kind] = self._constant(value)
+            return self._numbers[kind]
+        return self._constant(value)
+
+    def _constant(self, value: Any) -> Symbol:
         given = np.asarray(value)
         dtype = held_as(np.dtype(int) if given.dtype.kind in "iu" else given.dtype)
         if isinstance(value, np.ndarray | np.generic) and given.dtype != FLOAT and not _fits_float32(given):
             raise TraceError("a constant beyond the range of float32")
         data = given.astype(FLOAT).tobytes() * (LANES if given.size == 1 else 1)
         if (key := (data, given.size)) not in self._kept:
-            place = self._kept[key] = self._keep(values := np.frombuffer(data, FLOAT))
+            place = self._kept[key] = self._keep(values := aligned(len(data)).view(FLOAT))
+            values[...] = np.frombuffer(data, FLOAT)
             if given.size == 1:
                 place.buffer.is_splat, place.buffer.number = True, float(values[0])
         return Symbol(self, self._kept[key], given.shape, None, dtype, writable=False)
@@ -125,7 +136,7 @@ class Tape:
         places = {"out": out.place}
         for side, each in zip("xy", inputs, strict=False):
             place = each.place_as(out.shape)
-            if place != out.place and place.may_overlap(out.place):  # NumPy acts as if it had read them all first
+            if place.may_overlap(out.place) and place != out.place:  # NumPy acts as if it had read them all first
                 place = each.copy().place_as(out.shape)
             places[side] = place
         cycles = out.size // (2 if name in COSTLY else 8)
@@ -148,7 +159,8 @@ class Tape:
             self._per_step_buffer.size = len(self.per_step) * LANES
             self._give_slot(self._per_step_buffer)
         written = {call.places["out"].buffer for call in self.calls}
-        self._needs = [(buffer.dtype, buffer.size, buffer in written) for buffer in self._given]
+        self._needs = Needs([(each.dtype, each.size, each in written) for each in self._given], self._picks)
+        self._pack, self._still = struct.Struct(f"{2 * len(self._given) + 2}q").pack, [0] * len(self._given)
         final = merge_formulas(calls.fold_sums(calls.without_dead(calls.simplified(self.calls))))
         stages = [list(group) for _, group in itertools.groupby(final, _stage_of)]
         self._lay_out(stages)
@@ -160,7 +172,7 @@ class Tape:
             for call in stage:
                 words = [machine.KERNELS.index(call.kernel), end, parts, call.lane or 0, *self._words(call)]
                 self.code[row, : len(words)], row = words, row + 1
-        del self.calls, self._kept, self._existing
+        del self.calls, self._kept, self._numbers, self._existing
         self._sharing = Sharing(shared_cycles)
         self._replay, self._start = machine.replay(), (self.code.ctypes.data, len(final))
 
@@ -188,32 +200,15 @@ class Tape:
 
     def run(self, arrays: list[np.ndarray], steps: int = 1, strides: Sequence[int] = ()) -> None:
         """Replay the tape `steps` times. Each step, each of `arrays` moves on by its stride, in bytes."""
-        self._check(arrays, steps, strides)
+        self._needs.check(arrays, steps, strides)
         arrays = [arenas.take(self._arena_bytes)[0], *arrays]
-        slots = np.array([*map(id, arrays), 0, *(strides or [0] * (len(arrays) - 1))], np.int64)
+        slots = self._pack(*map(id, arrays), 0, *(strides or self._still))
         if self._sharing.is_worthwhile(steps):
             self._sharing.run(functools.partial(self._run_on_threads, arrays, slots, steps), steps)
         else:
             self._take_part(slots, steps, 0, 0, 1)
 
-    def _check(self, arrays: list[np.ndarray], steps: int, strides: Sequence[int]) -> None:
-        """The kernels check no index, so whatever they would misread must stop here."""
-        if len(arrays) != len(self._needs) or (strides and len(strides) != len(arrays)):
-            raise ValueError(f"The tape takes {len(self._needs)} arrays, but got {len(arrays)} with strides {strides}.")
-        firsts = [_first_step(*each, steps) for each in zip(arrays, strides, strict=True)] if strides else arrays
-        for array, (dtype, size, is_written) in zip(firsts, self._needs):  # noqa: B905  (a keyword takes time)
-            if not (
-                isinstance(array, np.ndarray) and array.dtype == dtype and array.size >= size
-                and (flags := array.flags).c_contiguous and flags.aligned and (flags.writeable or not is_written)
-            ):  # fmt: skip
-                raise misfit(array, dtype, size, is_written)
-        for numbers, source, length in self._picks:
-            if (int(arrays[numbers].view(np.uint32).max()) + 1) * length > firsts[source].size:
-                raise ValueError(
-                    f"Row numbers must be from 0 to {firsts[source].size // length - 1}, but some are not."
-                )
-
-    def _run_on_threads(self, arrays: list[np.ndarray], slots: np.ndarray, steps: int, threads: int) -> None:
+    def _run_on_threads(self, arrays: list[np.ndarray], slots: bytes, steps: int, threads: int) -> None:
         counters = np.zeros(
             (1 + max(threads, self.code[:, machine.PARTS].max(initial=0))) * machine.COUNTER_WORDS, np.int64
         )
@@ -223,8 +218,8 @@ class Tape:
 
         with_helpers(work, threads)
 
-    def _take_part(self, slots: np.ndarray, steps: int, counters: int, thread: int, threads: int) -> None:
-        scratch = scratches.take(self._bases_at + 8 * (FIRST_ARRAY + len(self._needs)))
+    def _take_part(self, slots: bytes, steps: int, counters: int, thread: int, threads: int) -> None:
+        scratch = scratches.take(self._bases_at + 8 * (FIRST_ARRAY + len(self._given)))
         self._replay(*self._start, slots, steps, scratch[1], scratch[1] + self._bases_at, counters, thread, threads)
 
 
@@ -237,15 +232,6 @@ def _fits_float32(values: np.ndarray) -> bool:
 def _check_fresh(buffer: Buffer) -> None:
     if buffer.family_writes and buffer.family_writes[0] != buffer.writes_seen:
         raise TraceError("writing through a reshape that may be a view or a copy")
-
-
-def _first_step(array: np.ndarray, stride: int, steps: int) -> np.ndarray:
-    """What the first step sees of an array. One that moves must have a row for each step."""
-    if not stride or not isinstance(array, np.ndarray):
-        return array
-    if array.strides[:1] != (stride,) or len(array) < steps or stride % 4:
-        raise ValueError(f"An array of shape {array.shape} does not have {steps} rows that are {stride} bytes apart.")
-    return array[:1]
 
 
 def _is_shared(call: Call) -> bool:

@@ -23,8 +23,11 @@ _broadcast_shapes = functools.lru_cache(1024)(np.broadcast_shapes)
 def operation(name: str, *inputs: Any) -> Symbol:
     """One operation of the kernel, into a new float32 symbol."""
     tape = tape_of(*inputs)
-    symbols = [*map(tape.symbol, inputs)]
-    result = tape.new(_broadcast_shapes(*[each.shape for each in symbols]))
+    return _into_new(tape, name, [*map(tape.symbol, inputs)])
+
+
+def _into_new(tape: Tape, name: str, symbols: list[Symbol]) -> Symbol:
+    result = tape.new(_broadcast_shapes(symbols[0].shape, symbols[-1].shape))
     tape.operate(name, result, symbols)
     return result
 
@@ -149,7 +152,7 @@ def _apply(tape: Tape, ufunc: np.ufunc, inputs: Any, out: Any = None, **options:
     elif name not in OPERATIONS:
         raise TraceError(f"np.{name}")
     elif target is None:
-        result = operation(name, *symbols)
+        result = _into_new(tape, name, symbols)
     else:
         tape.operate(name, target, symbols)
         return target

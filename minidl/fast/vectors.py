@@ -99,6 +99,16 @@ def at(_: Any, pointer: Any, index: Any) -> Any:
     return pointer(pointer, types.int64), lambda _, b, __, values: b.gep(values[0], [values[1]])
 
 
+@intrinsic
+def words_in(_: Any, data: Any) -> Any:
+    """The contents of a bytes object."""
+
+    def emit(context: Any, b: Any, _: Any, values: Any) -> Any:
+        return b.bitcast(context.make_helper(b, data, values[0]).data, INT64.as_pointer())
+
+    return numba_type(Words)(data), emit
+
+
 @instruction
 def floats(b: Any, address: Int) -> Floats:
     return b.inttoptr(address, ir.FloatType().as_pointer())
@@ -145,8 +155,25 @@ def store(b: Any, target: Floats, index: Int, value: Vector) -> None:
     b.store(value, _place(b, target, index), align=4)
 
 
+def _all_or_some(b: Any, count: Any, has_masks: bool, plain: Callable[[], Any], masked: Callable[[], Any]) -> None:
+    """Where masks are slow, a full vector branches around them."""
+    if has_masks:
+        masked()
+        return
+    with b.if_else(b.icmp_signed(">=", count, INT64(LANES)), likely=True) as branches:
+        for branch, emit in zip(branches, (plain, masked), strict=True):
+            with branch:
+                emit()
+
+
 def _masked_load(b: Any, source: Any, index: Any, count: Any, others: Any) -> Any:
-    return _call(b, f"masked.load.v{LANES}f32.p0", _VECTOR, _place(b, source, index), _I32(4), _first(b, count), others)
+    place, name, result = _place(b, source, index), f"masked.load.v{LANES}f32.p0", cgutils.alloca_once(b, _VECTOR)
+    _all_or_some(
+        b, count, LANES >= 8,
+        lambda: b.store(b.load(place, align=4), result),
+        lambda: b.store(_call(b, name, _VECTOR, place, _I32(4), _first(b, count), others), result),
+    )  # fmt: skip
+    return b.load(result)
 
 
 @instruction
@@ -163,8 +190,12 @@ def load_over(b: Any, source: Floats, index: Int, count: Int, others: Vector) ->
 
 @instruction
 def store_some(b: Any, target: Floats, index: Int, count: Int, value: Vector) -> None:
-    name = f"masked.store.v{LANES}f32.p0"
-    _call(b, name, ir.VoidType(), value, _place(b, target, index), _I32(4), _first(b, count))
+    place, name = _place(b, target, index), f"masked.store.v{LANES}f32.p0"
+    _all_or_some(
+        b, count, LANES == 16,
+        lambda: b.store(value, place, align=4),
+        lambda: _call(b, name, ir.VoidType(), value, place, _I32(4), _first(b, count)),
+    )  # fmt: skip
 
 
 def _binary(emit: Callable[[Any, Any, Any], Any]) -> Any:

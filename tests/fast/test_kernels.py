@@ -1,5 +1,8 @@
 """Each compiled kernel against its NumPy form, on awkward shapes and with scratch memory full of garbage."""
 
+import contextlib
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -10,6 +13,7 @@ from minidl import ops
 pytest.importorskip("minidl.fast", exc_type=ImportError)
 
 from minidl.fast import memory, primitives
+from minidl.fast.sharing import Sharing
 from minidl.fast.symbols import Symbol
 from minidl.fast.tape import Tape
 
@@ -48,6 +52,14 @@ def replayed(function, *arguments):
     return [output for output, _ in outputs]
 
 
+@contextlib.contextmanager
+def on_threads(count):
+    """Have this many threads share every call, however small."""
+    always = mock.patch.multiple(Sharing, is_worthwhile=lambda *_: True, run=lambda _, run, __: run(count))
+    with always, mock.patch("minidl.fast.tape.SHARED_CALL", 0):
+        yield
+
+
 def assert_agrees(function, *arguments, tolerance=1e-5):
     """`function` gives the same on the tape in float32 as in NumPy in float64."""
     expected = function(*[a.astype(np.float64) if isinstance(a, np.ndarray) else a for a in arguments])
@@ -68,6 +80,30 @@ def test_matrix_product(rows, depth, width, density, a_transposed, b_transposed,
         return a @ b, a @ b + bias, earlier + a @ b
 
     assert_agrees(products, a, b, random(seed, width), random(seed, rows, width))
+
+
+@pytest.mark.parametrize("density", [0.1, 0.7, 1.0])
+@pytest.mark.parametrize(("rows", "depth", "width"), [(101, 300, 1100), (133, 600, 139), (67, 40, 4500)])
+def test_products_that_are_packed_and_cut_into_blocks(rows, depth, width, density):
+    a, b = random(0, rows, depth, density=density), random(0, depth, width)
+    for threads in (1, 3):
+        with on_threads(threads):
+            assert_agrees(lambda a, turned, b: (a @ b, turned.T @ b), a, a.T.copy(), b)
+
+
+@pytest.mark.parametrize("grid", [(7, 5, 7), (16, 1, 9), (5, 2, 3)])
+def test_overlapping_windows_add_up_alike_on_any_number_of_threads(grid):
+    grad, kernel = random(0, *grid, 40), random(0, 3, 3, 16, 40)
+    grad[: grid[0] // 2] *= random(1, *grad.shape[1:]) > 1.5  # so that a thread's own share would look sparse
+
+    def input_grad(grad, kernel):
+        return ops.conv2d_input_grad(grad, kernel, (grid[0], grid[1] + 2, grid[2] + 2, 16), (1, 1))
+
+    assert_agrees(input_grad, grad, kernel)
+    for threads in (2, 3):
+        with on_threads(threads):
+            (shared,) = replayed(input_grad, grad, kernel)
+        np.testing.assert_array_equal(shared, replayed(input_grad, grad, kernel)[0])
 
 
 @given(st.sampled_from([0.02, 0.2, 1.0]), seeds)

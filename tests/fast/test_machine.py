@@ -77,7 +77,7 @@ def load_loop(monkeypatch, tmp_path):
     def load():
         with numba.core.event.install_recorder("numba:compile") as compilations:
             loop = machine.replay.__wrapped__()
-        assert loop(0, 0, np.zeros(1, np.int64), 1000, 0, 0, 0, 0, 0) > 1000
+        assert loop(0, 0, b"", 1000, 0, 0, 0, 0, 0) > 1000
         return bool(compilations.buffer)
 
     return load

@@ -5,7 +5,6 @@ import math
 import os
 import random
 import tracemalloc
-from unittest import mock
 
 import numpy as np
 import programs
@@ -15,12 +14,11 @@ from hypothesis import strategies as st
 
 pytest.importorskip("minidl.fast", exc_type=ImportError)
 
-from test_kernels import assert_agrees, replayed
+from test_kernels import assert_agrees, on_threads, replayed
 from test_kernels import random as normal
 
 from minidl import ops
-from minidl.fast import TraceError, elementwise, machine, products, sharing, ufuncs
-from minidl.fast import tape as tapes
+from minidl.fast import TraceError, elementwise, machine, moves, products, ufuncs
 from minidl.fast.symbols import PerStep
 from minidl.fast.tape import Tape
 
@@ -46,12 +44,9 @@ def is_short(x):
     return (abs(finite) < 64).all() and (finite * 4 % 1 == 0).all()
 
 
-def traced(function, inputs, on_threads=False):
-    sharing_all = mock.patch.multiple(
-        sharing.Sharing, is_worthwhile=lambda *_: on_threads, run=lambda _, run, __: run(2)
-    )
+def traced(function, inputs, threads=1):
     try:
-        with sharing_all, mock.patch.object(tapes, "SHARED_CALL", 0):
+        with on_threads(threads):
             return replayed(function, *inputs)
     except TraceError as error:
         assert any(words in str(error) for words in REFUSALS), error
@@ -78,7 +73,7 @@ def test_exact_programs_give_the_very_same_values(program, seed):
     inputs = inputs_for(seed, [np.nan, np.inf, -np.inf] if seed % 3 == 0 else [])
     function = some_results(programs.valid_steps(program, inputs, is_short), seed)
     expected, kinds = function(*[x.copy() for x in inputs]), function.kinds
-    for got, wanted in zip(traced(function, inputs, seed % 5 == 0), expected, strict=True):
+    for got, wanted in zip(traced(function, inputs, 1 + (seed % 5 == 0)), expected, strict=True):
         np.testing.assert_array_equal(got, wanted)
     assert function.kinds == kinds
 
@@ -238,7 +233,7 @@ def test_neutral_and_repeated_work_is_left_out():
     def wasteful(x, w):
         return (x * np.ones_like(x) + 0) @ w.T + x @ w.T
 
-    assert kernels_of(wasteful, (40, 8), (8, 8)) == [products.transpose, products.product, elementwise.formula]
+    assert kernels_of(wasteful, (40, 8), (8, 8)) == [moves.transpose, products.product, elementwise.formula]
 
 
 def test_parameters_that_share_memory_see_each_others_changes():
@@ -266,7 +261,7 @@ def test_what_is_made_before_the_lanes_serves_them_all():
         result[tape.lane] = np.tanh(given[tape.lane]).sum() * common
     tape.finish()
     got = np.empty_like(x)
-    with mock.patch.multiple(sharing.Sharing, is_worthwhile=lambda *_: True, run=lambda _, run, __: run(3)):
+    with on_threads(3):
         tape.run([x, got])
     assert_close(got, np.tanh(x).sum(axis=1, keepdims=True) * x.sum(axis=0))
 
