@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from minidl.engine.plan import Plan
+from minidl.layers.recurrent import Recurrent
 from minidl.support import Shape
 
 # The activations of one chunk: few enough for the cache, and enough to hide Python's cost, if there is any.
 CHUNK_VALUES, REPLAYED_CHUNK_VALUES = 600_000, 240_000
-MOST_CHUNK_VALUES, MOST_LANES = 16_000_000, 8
+MOST_CHUNK_VALUES, LARGE_ROW, MOST_LANES = 16_000_000, 200_000, 8
 #: Chunks dealt into lanes. Each lane sums the gradients of its own chunks, and the lanes are added in order.
 Lanes = list[list[slice]]
 
@@ -21,11 +22,15 @@ Lanes = list[list[slice]]
 class Cutter:
     """Cuts batches for one plan, into chunks of at least `fewest_rows`."""
 
-    def __init__(self, plan: Plan, fewest_rows: float) -> None:
+    def __init__(self, plan: Plan, fewest_rows: float = 1) -> None:
         weights = sum(parameter.value.size for parameter in plan.state)
         self.plan = plan
+        # Products like their rows in eights, unless one row of the batch is many of theirs, as a sequence is.
+        self.unit = 8 if plan.row_values < LARGE_ROW else 1
+        if any(isinstance(part, Recurrent) for part in plan.parts):
+            self.unit, fewest_rows = 8, max(fewest_rows, 16)  # it reads its weights again at every step
         # A chunk reads all the weights, so it must be worth that.
-        self.fewest_rows = max(min(4 * weights, MOST_CHUNK_VALUES) / plan.row_values, fewest_rows)
+        self.fewest_rows = max(min(4 * weights, MOST_CHUNK_VALUES) / plan.row_values, fewest_rows, self.unit)
 
     def chunks(self, count: int, is_replayed: bool = False) -> list[slice]:
         """The chunks of `count` rows."""
@@ -33,7 +38,7 @@ class Cutter:
         if count < math.sqrt(2) * ideal or not self.plan.rowwise:
             return [slice(0, count)]
         pieces = 2 ** round(math.log2(count / ideal))  # a power of two shares out evenly
-        return slices(count, -(-count // (8 * pieces)) * 8)
+        return slices(count, -(-count // (self.unit * pieces)) * self.unit)
 
     def lanes(self, count: int, is_replayed: bool = False) -> Lanes:
         """Those chunks, dealt into lanes."""

@@ -21,7 +21,7 @@ from minidl.optimizers import Optimizer
 from minidl.support import Configurable, Shape, is_ours, threads
 
 Recording = TypeVar("Recording")
-MOST_CHUNKS = 32  # each is recorded separately, so a batch with more is replayed chunk by chunk
+MOST_CHUNKS = 64  # a batch with more gains nothing from one tape, and is replayed chunk by chunk
 KEPT_CHUNK_TAPES, KEPT_STEP_BYTES = 256, 100_000_000
 #: What an optimizer changes at every step, or gives the tape anew.
 _COUNTS = ("steps", "position", "steps_per_epoch", "memory", "packs", "_packed", "_lr")
@@ -35,7 +35,7 @@ class Replayed(Eager):
 
     def __init__(self, plan: Plan, report: Callable[[str], None], fingerprint: Fingerprint) -> None:
         super().__init__(plan)
-        self.cutter, self.report, self.fingerprint = Cutter(plan, 8), report, fingerprint
+        self.cutter, self.report, self.fingerprint = Cutter(plan), report, fingerprint
         #: A recording that failed is kept as its cause.
         self.chunk_tapes: dict[tuple[Any, ...], ChunkTape | str] = {}
         self.step_tapes: dict[Shape, StepTape | str] = {}

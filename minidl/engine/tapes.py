@@ -1,5 +1,6 @@
 """Recording the work on one chunk, or a whole training step, and feeding the tape real arrays."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -33,23 +34,30 @@ def _context(plan: Plan, draws: Draws, chunk: slice) -> Context:
     return Context(plan.task.training, _NoGenerator(np.random.PCG64(0)), draws.for_chunk(chunk))
 
 
-def _on_tape(plan: Plan, tape: Tape, grads: dict[Parameter, np.ndarray]) -> Plan:
+def _on_tape(plan: Plan, tape: Tape, grads: dict[Parameter, Any]) -> Plan:
     """The plan with symbols for parameters. Gradients other than `grads` are never read, so never computed."""
-    return plan.with_arrays(
-        lambda p: (tape.existing(p.value), tape.existing(grads[p]) if p in grads else tape.new(p.grad.shape))
-    )
+    return plan.with_arrays(lambda p: (tape.existing(p.value), grads[p] if p in grads else tape.new(p.grad.shape)))
+
+
+def _views(packs: Sequence[Pack], flats: Sequence[Any]) -> dict[Parameter, Any]:
+    return {p: view for pack, flat in zip(packs, flats, strict=True) for p, view in pack.views_of(flat).items()}
 
 
 class ChunkTape:
-    """Some work on arrays of these shapes. Its tape takes those arrays, the random draws and the results."""
+    """Some work on arrays of these shapes.
 
-    def __init__(self, work: Work, plan: Plan, shapes: list[Shape]) -> None:
-        self.tape, rows = Tape(), shapes[0][0]
-        draws, symbols = Draws(self.tape.argument, rows), [self.tape.argument(shape) for shape in shapes]
-        symbolic = _on_tape(plan, self.tape, {parameter: parameter.grad for parameter in plan.learners})
-        results: list[Any] = work(symbolic, _context(plan, draws, slice(0, rows)), *symbols)
-        self.draws, self.results = [draw.shape for draw in draws.made], [self.tape.result(each) for each in results]
-        self.tape.finish()
+    Its tape takes those arrays, the gradients of any `packs`, the random draws and the results. With no packs, it
+    adds to the learners' own gradients.
+    """
+
+    def __init__(self, work: Work, plan: Plan, shapes: list[Shape], packs: Sequence[Pack] = ()) -> None:
+        self.tape = tape = Tape()
+        draws, symbols = Draws(tape.argument, shapes[0][0]), [tape.argument(shape) for shape in shapes]
+        flats = [tape.argument((pack.size,)) for pack in packs]
+        grads = _views(packs, flats) if packs else {p: tape.existing(p.grad) for p in plan.learners}
+        results: list[Any] = work(_on_tape(plan, tape, grads), _context(plan, draws, slice(0, draws.rows)), *symbols)
+        self.draws, self.results = [draw.shape for draw in draws.made], [tape.result(each) for each in results]
+        tape.finish()
 
     def run(self, ctx: Context | None, arrays: Sequence[np.ndarray], missing: int = 0) -> list[np.ndarray]:
         """The work's results, in new arrays. The tape may be for more rows, of which these are `missing`."""
@@ -74,21 +82,30 @@ class _SymbolicBatch:
 
     def in_chunks(self, learn: Work) -> None:
         tape, packs = self.tape, self.optimizer.packs
+        totals = [tape.existing(pack.flat[1]) for pack in packs]
+        if len(self.lanes) == 1:  # then threads share each large call
+            plan, chunk = _on_tape(self.plan, tape, _views(packs, totals)), self.lanes[0][0]
+            return self.results.put(0, learn(plan, _context(plan, self.draws, chunk), *self._arrays(chunk)))
         # Each lane adds up gradients of its own. The first has the real ones.
-        lane_grads = [[pack.spare(lane) if lane else pack.flat[1] for pack in packs] for lane in range(len(self.lanes))]
-        for lane, (chunks, flats) in enumerate(zip(self.lanes, lane_grads, strict=True)):
-            tape.lane = lane if len(self.lanes) > 1 else None
-            grads = {p: g for pack, flat in zip(packs, flats, strict=True) for p, g in pack.views_of(flat).items()}
-            plan = _on_tape(self.plan, tape, grads)
+        spares = [[tape.existing(pack.spare(lane)) for pack in packs] for lane in range(1, len(self.lanes))]
+        recording = functools.cache(lambda *shapes: ChunkTape(learn, self.plan, [*shapes], packs))
+        for tape.lane, (chunks, flats) in enumerate(zip(self.lanes, [totals, *spares], strict=True)):
             for chunk in chunks:
-                x = primitives.gather(self.x, self.rows[chunk], (chunk.stop - chunk.start, *plan.task.input_shape))
-                ctx = _context(plan, self.draws, chunk)
-                self.results.put(chunk.start, learn(plan, ctx, x, self.targets[chunk], self.shares[chunk]))
+                arrays = self._arrays(chunk)
+                recorded = recording(*[array.shape for array in arrays])
+                draws = [*map(self.draws.for_chunk(chunk), recorded.draws)]
+                results = [tape.new(shape) for shape in recorded.results]
+                tape.include(recorded.tape, [*arrays, *flats, *draws, *results])
+                self.results.put(chunk.start, results)
         tape.lane = None
-        for total, *others in zip(*[map(tape.existing, flats) for flats in lane_grads], strict=True):
+        for total, *others in zip(totals, *spares, strict=True):
             for other in others:
                 total += other
                 other[...] = 0
+
+    def _arrays(self, chunk: slice) -> list[Any]:
+        x = primitives.gather(self.x, self.rows[chunk], (chunk.stop - chunk.start, *self.plan.task.input_shape))
+        return [x, self.targets[chunk], self.shares[chunk]]
 
     def update(self) -> None:
         for pack in self.optimizer.packs if self.plan.task.keeps_gradients else ():

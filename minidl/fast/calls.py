@@ -32,14 +32,32 @@ class Call:
         """The places other than `out`, which comes first."""
         return [*self.places.values()][1:]
 
+    def written(self) -> Iterable[Buffer]:
+        """The buffers that it changes."""
+        buffer = self.places["out"].buffer
+        return buffer, *buffer.aliases
+
     def used(self) -> Iterable[Buffer]:
         """The buffers that it reads or writes."""
         return [place.buffer for place in self.places.values()]
 
 
+@dataclass(slots=True)
+class Inclusion(Call):
+    """A run of another tape, which is its `kernel`. Its places are what the slots of that tape point to."""
+
+    changed: list[Buffer]
+
+    def written(self) -> Iterable[Buffer]:
+        return [each for buffer in self.changed for each in (buffer, *buffer.aliases)]
+
+    def inputs(self) -> list[Place]:
+        return [*self.places.values()]
+
+
 def simplified(calls: list[Call]) -> list[Call]:
     """Have later calls read the original of a copy, such as `x * 1`, and the first of two equal results."""
-    writes = Counter(each for call in calls for each in _written(call))
+    writes = Counter(each for call in calls for each in call.written())
     done: Counter[Buffer] = Counter()
     originals: dict[Buffer, Place] = {}
     results: dict[Any, Place] = {}
@@ -50,10 +68,10 @@ def simplified(calls: list[Call]) -> list[Call]:
             if (original := originals.get(buffer)) and (is_operation or not original.buffer.is_splat):
                 places[name] = Place(original.buffer, original.offset + offset * (not original.buffer.is_splat), axes)
         _drop_neutral(call)
-        out, inputs = call.places["out"], call.inputs()
+        out, inputs = call.places.get("out"), call.inputs()
         if not is_operation or run_key != call.numbers:
             run, run_key = run + 1, call.numbers
-        if out.buffer.slot == ARENA and writes[out.buffer] == 1 and out.is_whole():
+        if out and out.buffer.slot == ARENA and writes[out.buffer] == 1 and out.is_whole():
             source = inputs[0]
             is_settled = source.is_plain() and done[source.buffer] == writes[source.buffer]
             if call.kernel == "copy" and (source.buffer.is_splat or is_settled):
@@ -64,14 +82,9 @@ def simplified(calls: list[Call]) -> list[Call]:
                 key = call.kernel, call.lane, scope, out.axes, *inputs, *versions, *call.numbers.values()
                 if (first := results.setdefault(key, out)) is not out:
                     originals[out.buffer] = first
-        for buffer in _written(call):
+        for buffer in call.written():
             done[buffer] += 1
     return calls
-
-
-def _written(call: Call) -> tuple[Buffer, ...]:
-    buffer = call.places["out"].buffer
-    return buffer, *buffer.aliases
 
 
 def _drop_neutral(call: Call) -> None:
@@ -90,9 +103,10 @@ def without_dead(calls: list[Call]) -> list[Call]:
     needed: set[Buffer] = set()
     kept = []
     for call in reversed(calls):
-        out = call.places["out"]
-        if (out.buffer.slot != ARENA or out.buffer in needed) and (call.kernel, call.places.get("x")) != ("copy", out):
-            if isinstance(call.kernel, str) and out.is_whole():
+        out = call.places.get("out")
+        is_wanted = out is None or out.buffer.slot != ARENA or out.buffer in needed
+        if is_wanted and (call.kernel, call.places.get("x")) != ("copy", out):
+            if out and isinstance(call.kernel, str) and out.is_whole():
                 needed.discard(out.buffer)
             needed.update([place.buffer for place in call.inputs()])
             kept.append(call)

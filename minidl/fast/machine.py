@@ -20,12 +20,19 @@ from minidl.fast import elementwise, maths, moves, products, tiles
 from minidl.fast import vectors as v
 from minidl.fast.vectors import Int, Words, compiled
 
+
+def enter(bases: Words, frame: Int, addresses: Words, count: Int, part: Int, parts: Int) -> None:
+    """Fill in the slots of a tape that is included in another. They begin at `frame`."""
+    for slot in range(count):
+        bases[frame + slot] = v.address(v.at(addresses, slot), bases)
+
+
 KERNELS: list[Any] = [
     *(elementwise.formula, elementwise.row_sums, elementwise.row_maxima, products.product, moves.transpose),
-    *(moves.copy, moves.look_up, moves.shift, moves.pool, moves.unpool),
+    *(moves.copy, moves.look_up, moves.shift, moves.pool, moves.unpool, enter),
 ]
 # The words of a call. A stage of 0 parts is one call that all threads share; otherwise each part is a lane.
-KERNEL, STAGE_END, PARTS, LANE, ARGUMENTS = range(5)
+KERNEL, STAGE_END, PARTS, LANE, FRAME, ARGUMENTS = range(6)
 CALL_WORDS = ARGUMENTS + max(len(inspect.signature(kernel).parameters) - 2 for kernel in KERNELS)
 # Slots hold the addresses that change between runs, threads or steps. Inputs and outputs come after these.
 ABSOLUTE, BASES, SCRATCH, ARENA, FIRST_ARRAY = range(5)
@@ -68,7 +75,7 @@ def _run_part(tape: Words, first: Int, bases: Words, part: Int, threads: Int) ->
         call = v.at(tape, index * CALL_WORDS)
         if call[PARTS] == 0 or call[LANE] == part:
             mine, parts = (part, threads) if call[PARTS] == 0 else (0, 1)
-            _run_kernel(call[KERNEL], v.at(call, ARGUMENTS), bases, mine, parts)
+            _run_kernel(call[KERNEL], v.at(call, ARGUMENTS), v.at(bases, call[FRAME]), mine, parts)
 
 
 @compiled

@@ -105,7 +105,8 @@ def conv2d_input_grad(grad: Symbol, kernel: Symbol, shape: Shape, stride: Pair) 
     product(
         result, grad, pixels, offsets((filters,), (1,)), by_filter, width * channels, layout=products.ALONG_K,
         start=result, start_moves=1, out_rows=offsets(order, (group * image, column, row, image)),
-        segments=height, out_segment=result.strides[1], row_unit=math.lcm(group * down * across, tallest), tallest=tallest,
+        segments=height, out_segment=result.strides[1], tallest=tallest,
+        row_unit=math.lcm(group * down * across, tallest),
     )  # fmt: skip
     return result
 

@@ -1,7 +1,6 @@
 """Recording kernel calls, and encoding them for `machine.replay`."""
 
 import functools
-import itertools
 import math
 import struct
 from collections.abc import Sequence
@@ -9,19 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from minidl.fast import calls, functions, machine  # noqa: F401  (`functions` fills the tables of rules)
-from minidl.fast.calls import COSTLY, Call
+from minidl.fast import calls, encoding, functions, machine  # noqa: F401  (`functions` fills the tables of rules)
+from minidl.fast.calls import COSTLY, Call, Inclusion
 from minidl.fast.checks import Needs, misfit
-from minidl.fast.formulas import Formula, merge_formulas
-from minidl.fast.machine import ABSOLUTE, ARENA, FIRST_ARRAY, SCRATCH
-from minidl.fast.memory import FLOAT, Buffer, Place, aligned, arenas, lay_out, scratches
-from minidl.fast.sharing import SHARED_CALL, Sharing
+from minidl.fast.formulas import merge_formulas
+from minidl.fast.machine import ABSOLUTE, ARENA, FIRST_ARRAY
+from minidl.fast.memory import FLOAT, Buffer, Place, aligned, arenas, scratches
+from minidl.fast.sharing import Sharing
 from minidl.fast.symbols import PerStep, Symbol, TraceError, held_as
 from minidl.fast.vectors import LANES
 from minidl.support.arguments import Shape
 from minidl.support.threads import with_helpers
-
-SCRATCH_BYTES = 1 << 20  # for lists of k, and the blocks of formulas
 
 
 class Tape:
@@ -153,50 +150,36 @@ class Tape:
         if out.size:
             self.calls.append(call)
 
+    def include(self, other: "Tape", symbols: Sequence[Symbol]) -> None:
+        """Record, within a lane, a run of a finished tape on these plain symbols. Equal chunks so share a recording."""
+        needs = list(zip(symbols, other._needs.arrays, strict=True))
+        for symbol, (_, size, is_written) in needs:
+            if self.lane is None or not symbol.is_plain or symbol.size != size or is_written > symbol.writable:
+                raise ValueError(f"An included tape needs a lane, and {size} plain values where it got {symbol}.")
+        arena = self.new((other._arena_bytes // 4,))
+        places = {str(slot): each.place for slot, each in enumerate([arena, *symbols], ARENA)}
+        changed = [symbol.place.buffer for symbol, (_, _, is_written) in needs if is_written]
+        self.calls.append(Inclusion(other, other._cycles, self.lane, places, {}, changed))
+
     def finish(self) -> None:
         """Optimise the calls, give the temporary arrays their places, and encode it all."""
         if self.per_step:
             self._per_step_buffer.size = len(self.per_step) * LANES
             self._give_slot(self._per_step_buffer)
-        written = {call.places["out"].buffer for call in self.calls}
+        written = {buffer for call in self.calls for buffer in call.written()}
         self._needs = Needs([(each.dtype, each.size, each in written) for each in self._given], self._picks)
         self._pack, self._still = struct.Struct(f"{2 * len(self._given) + 2}q").pack, [0] * len(self._given)
         final = merge_formulas(calls.fold_sums(calls.without_dead(calls.simplified(self.calls))))
-        stages = [list(group) for _, group in itertools.groupby(final, _stage_of)]
-        self._lay_out(stages)
-        self.code, shared_cycles, row = np.zeros((len(final), machine.CALL_WORDS), np.int64), 0, 0
-        for stage in stages:
-            parts = 0 if _is_shared(stage[0]) else 1 + max(call.lane or 0 for call in stage)
-            shared_cycles += sum(call.cycles for call in stage) * (parts != 1)
-            end = row + len(stage)
-            for call in stage:
-                words = [machine.KERNELS.index(call.kernel), end, parts, call.lane or 0, *self._words(call)]
-                self.code[row, : len(words)], row = words, row + 1
+        stages = encoding.in_stages(final)
+        self._bases_at, self._arena_bytes = encoding.place_buffers(stages)
+        self._included = {call.kernel for call in final if isinstance(call, Inclusion)}
+        frame = FIRST_ARRAY + len(self._given)
+        self._slot_count: int = frame + max((other._slot_count for other in self._included), default=0)
+        self.code = encoding.encoded(stages, frame, self._keep)
+        self._cycles = sum(call.cycles for call in final)
+        self._sharing = Sharing(sum(call.cycles for stage in stages if encoding.parts_of(stage) != 1 for call in stage))
+        self._replay, self._start = machine.replay(), (self.code.ctypes.data, len(self.code))
         del self.calls, self._kept, self._numbers, self._existing
-        self._sharing = Sharing(shared_cycles)
-        self._replay, self._start = machine.replay(), (self.code.ctypes.data, len(final))
-
-    def _lay_out(self, stages: list[list[Call]]) -> None:
-        """What just one lane uses belongs to the thread that runs it. All else is in the arena."""
-        owners: dict[Buffer, tuple[int, int | None]] = {}
-        for number, stage in enumerate(stages):
-            for call in stage:
-                for buffer in call.used():
-                    if owners.setdefault(buffer, (number, call.lane)) != (number, call.lane):
-                        owners[buffer] = number, None
-        own, common = [], []
-        for stage in stages:
-            uses = [[buffer for buffer in call.used() if buffer.slot == ARENA] for call in stage]
-            own += [[buffer for buffer in buffers if owners[buffer][1] is not None] for buffers in uses]
-            uses = [[buffer for buffer in buffers if owners[buffer][1] is None] for buffers in uses]
-            common += uses if stage[0].lane is None else [[*itertools.chain(*uses)]]  # lanes run all at once
-        self._bases_at, self._arena_bytes = lay_out(own, SCRATCH, SCRATCH_BYTES), lay_out(common, ARENA)
-
-    def _words(self, call: Call) -> list[int]:
-        if isinstance(call, Formula):
-            call.encode(self._keep)
-        names = machine.parameters(call.kernel)
-        return [call.places[name].word() if name in call.places else call.numbers[name] for name in names]
 
     def run(self, arrays: list[np.ndarray], steps: int = 1, strides: Sequence[int] = ()) -> None:
         """Replay the tape `steps` times. Each step, each of `arrays` moves on by its stride, in bytes."""
@@ -219,7 +202,7 @@ class Tape:
         with_helpers(work, threads)
 
     def _take_part(self, slots: bytes, steps: int, counters: int, thread: int, threads: int) -> None:
-        scratch = scratches.take(self._bases_at + 8 * (FIRST_ARRAY + len(self._given)))
+        scratch = scratches.take(self._bases_at + 8 * self._slot_count)
         self._replay(*self._start, slots, steps, scratch[1], scratch[1] + self._bases_at, counters, thread, threads)
 
 
@@ -232,12 +215,3 @@ def _fits_float32(values: np.ndarray) -> bool:
 def _check_fresh(buffer: Buffer) -> None:
     if buffer.family_writes and buffer.family_writes[0] != buffer.writes_seen:
         raise TraceError("writing through a reshape that may be a view or a copy")
-
-
-def _is_shared(call: Call) -> bool:
-    return call.lane is None and call.cycles > SHARED_CALL
-
-
-def _stage_of(call: Call) -> object:
-    """Neighbours with the same key form a stage: one shared call, a run of small ones, or all the lanes."""
-    return id(call) if _is_shared(call) else "small" if call.lane is None else "lanes"

@@ -56,7 +56,7 @@ def replayed(function, *arguments):
 def on_threads(count):
     """Have this many threads share every call, however small."""
     always = mock.patch.multiple(Sharing, is_worthwhile=lambda *_: True, run=lambda _, run, __: run(count))
-    with always, mock.patch("minidl.fast.tape.SHARED_CALL", 0):
+    with always, mock.patch("minidl.fast.encoding.SHARED_CALL", 0):
         yield
 
 

@@ -1,0 +1,82 @@
+"""From a tape's final calls to the words that `machine.replay` reads."""
+
+import itertools
+from collections.abc import Callable
+
+import numpy as np
+
+from minidl.fast import machine
+from minidl.fast.calls import Call, Inclusion
+from minidl.fast.formulas import Formula
+from minidl.fast.machine import ABSOLUTE, ARENA, BASES, SCRATCH
+from minidl.fast.memory import Buffer, Place, lay_out
+from minidl.fast.sharing import SHARED_CALL
+
+SCRATCH_BYTES = 1 << 20  # for a product's lists and packed copies, or the blocks of a formula
+#: One call that all threads share, a run of small ones, or all the lanes.
+Stage = list[Call]
+
+
+def _is_shared(call: Call) -> bool:
+    return call.lane is None and call.cycles > SHARED_CALL
+
+
+def in_stages(calls: list[Call]) -> list[Stage]:
+    """The calls, cut wherever threads must wait for each other."""
+    groups = itertools.groupby(calls, lambda call: id(call) if _is_shared(call) else call.lane is None)
+    return [list(stage) for _, stage in groups]
+
+
+def parts_of(stage: Stage) -> int:
+    """How many lanes it has, or 0 if any number of threads may share it."""
+    return 0 if _is_shared(stage[0]) else 1 + max(call.lane or 0 for call in stage)
+
+
+def place_buffers(stages: list[Stage]) -> tuple[int, int]:
+    """Place the temporary buffers, and return the bytes that they need of scratch memory and of the arena.
+
+    What just one lane uses belongs to the thread that runs it.
+    """
+    owners: dict[Buffer, tuple[int, int | None]] = {}
+    for number, stage in enumerate(stages):
+        for call in stage:
+            for buffer in call.used():
+                if owners.setdefault(buffer, (number, call.lane)) != (number, call.lane):
+                    owners[buffer] = number, None
+    own, common = [], []
+    for stage in stages:
+        uses = [[buffer for buffer in call.used() if buffer.slot == ARENA] for call in stage]
+        own += [[buffer for buffer in buffers if owners[buffer][1] is not None] for buffers in uses]
+        uses = [[buffer for buffer in buffers if owners[buffer][1] is None] for buffers in uses]
+        common += uses if stage[0].lane is None else [[*itertools.chain(*uses)]]  # lanes run all at once
+    return lay_out(own, SCRATCH, SCRATCH_BYTES), lay_out(common, ARENA)
+
+
+def encoded(stages: list[Stage], frame: int, keep: Callable[[np.ndarray], Place]) -> np.ndarray:
+    """A row of words for each call. An included tape has its slots from `frame` on. `keep` holds on to a table."""
+    blocks, end = [np.empty((0, machine.CALL_WORDS), np.int64)], 0
+    for stage in stages:
+        rows = np.concatenate([_rows(call, frame, keep) for call in stage])
+        rows[:, machine.STAGE_END] = end = end + len(rows)
+        rows[:, machine.PARTS] = parts_of(stage)
+        blocks.append(rows)
+    return np.concatenate(blocks)
+
+
+def _rows(call: Call, frame: int, keep: Callable[[np.ndarray], Place]) -> np.ndarray:
+    if isinstance(call, Inclusion):
+        bases = Buffer(slot=BASES)
+        slots = [Place(Buffer(slot=ABSOLUTE)), Place(bases, 2 * frame), Place(Buffer(slot=SCRATCH)), *call.inputs()]
+        places = {"bases": Place(bases), "addresses": keep(np.array([slot.word() for slot in slots], np.int64))}
+        entry = Call(machine.enter, 0, call.lane, places, {"frame": frame, "count": len(slots)})
+        rows = np.concatenate([_rows(entry, frame, keep), call.kernel.code])
+        rows[1:, machine.FRAME] = frame
+    else:
+        if isinstance(call, Formula):
+            call.encode(keep)
+        names, rows = machine.parameters(call.kernel), np.zeros((1, machine.CALL_WORDS), np.int64)
+        words = [call.places[name].word() if name in call.places else call.numbers[name] for name in names]
+        rows[0, machine.KERNEL] = machine.KERNELS.index(call.kernel)
+        rows[0, machine.ARGUMENTS : machine.ARGUMENTS + len(words)] = words
+    rows[:, machine.LANE] = call.lane or 0
+    return rows
