@@ -22,34 +22,67 @@ OPTIONAL = {
     "onnxruntime": r"import onnxruntime",
     "pandas": r"import pandas",
     "PIL": r"from PIL|read_digit",
+    "scipy": r"import scipy",
     "sklearn": r"\bsklearn\b",
     "torch": r"import torch",
+}
+#: Each recipe's model, with rows to try it on: of another length or size than it trained on, where it takes those.
+RECIPES = {
+    "forecaster": "x[-9:, 5:]",
+    "reader": "encode(['not bad', 'so very good', ''])",
+    "sales": "x[-9:]",
+    "unet": "noisy[-9:, 4:, 8:]",
+    "siamese": "pairs(test_images[:9], test_digits[:9])[0]",
+    "topics": "counts[-9:].toarray()",
+    "streamed": "test_images[:9]",
 }
 PLUMBING = {"minidl.initializers.checked", "minidl.initializers.draw", "minidl.metrics.named"}
 
 
-def program(page):
+def blocks(page):
     """A page's Python blocks, on the lines where they stand. It skips excerpts, fenced `{ .python }`."""
-    text, code = page.read_text(encoding="utf-8"), ""
-    for block in PYTHON_BLOCK.finditer(text):
-        code += "\n" * (text.count("\n", 0, block.start(1)) - code.count("\n")) + block[1]
-    return code
+    text = page.read_text(encoding="utf-8")
+    return ["\n" * text.count("\n", 0, block.start(1)) + block[1] for block in PYTHON_BLOCK.finditer(text)]
 
 
-PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))] if program(page)]
+def run(code, page, variables):
+    """Runs one block, or skips the rest of the test if it needs a package that is missing."""
+    for package, sign in OPTIONAL.items():
+        if re.search(sign, code):
+            pytest.importorskip(package)
+    exec(compile(code, page, "exec"), variables)
+
+
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))] if blocks(page)]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_code_runs(page, tmp_path, monkeypatch):
-    code = program(page)
-    for package, sign in OPTIONAL.items():
-        if re.search(sign, code):
-            pytest.importorskip(package)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MINIDL_DATA", str(tmp_path))
     monkeypatch.setattr("minidl.data.datasets.download", lambda *_: pytest.fail("Use load_mnist_sample."))
     monkeypatch.setattr(Configurable, "registry", dict(Configurable.registry))  # forget the page's classes
-    exec(compile(code, page, "exec"), {"__name__": "page"})
+    variables = {"__name__": "page"}
+    for code in blocks(page):
+        run(code, page, variables)
+
+
+@pytest.mark.parametrize("backend", ["numba"], indirect=True)
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recipe_is_compiled_and_saves_and_exports(name, backend, tmp_path, capsys):
+    page, variables = ROOT / "docs/recipes.md", {}
+    shared, *recipes = blocks(page)
+    (recipe,) = [code for code in recipes if f"\n{name} = md.Sequential" in code]
+    run(shared + recipe, page, variables)
+    model, x = variables[name], eval(RECIPES[name], variables)
+    model.summary()
+    assert capsys.readouterr().out.endswith("\ncompiled\n")
+    model.save(tmp_path / "model.safetensors")
+    np.testing.assert_array_equal(minidl.load(tmp_path / "model.safetensors").predict(x), model.predict(x))
+    pytest.importorskip("minidl.onnx", exc_type=ImportError).export(model, tmp_path / "model.onnx")
+    session = pytest.importorskip("onnxruntime").InferenceSession(tmp_path / "model.onnx")
+    (exported,) = session.run(["y"], {"x": x if x.dtype == np.int64 else x.astype(np.float32)})
+    np.testing.assert_allclose(exported, model.predict(x), atol=1e-4)
 
 
 @pytest.fixture(scope="module")

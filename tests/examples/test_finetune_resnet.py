@@ -1,0 +1,167 @@
+import importlib
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import minidl
+
+hub = pytest.importorskip("huggingface_hub")
+Image = pytest.importorskip("PIL.Image")
+onnxruntime = pytest.importorskip("onnxruntime")
+pytest.importorskip("onnx")
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+BLOCKS = [(f"layer{stage}.{index}", 32 << stage, stage > 1 and index == 0) for stage in range(1, 5) for index in (0, 1)]
+DARK_TOP = np.repeat([40, 200], 48 * 24).reshape(48, 48).astype(np.uint8)
+
+
+@pytest.fixture
+def example(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    return importlib.import_module("finetune_resnet")
+
+
+@pytest.fixture(scope="module")
+def random_weights(tmp_path_factory):
+    """A folder with a file of timm's names and shapes."""
+    rng, folder = np.random.default_rng(0), tmp_path_factory.mktemp("weights")
+    tensors = {"fc.weight": rng.normal(0, 0.02, (1000, 512)), "fc.bias": rng.normal(size=1000)}
+
+    def add(conv, norm, filters, channels, size):
+        tensors[f"{conv}.weight"] = rng.normal(0, channels**-0.5 / size, (filters, channels, size, size))
+        tensors.update({f"{norm}.{part}": rng.uniform(0.8, 1.2, filters) for part in ("weight", "running_var")})
+        tensors.update({f"{norm}.{part}": rng.normal(0, 0.1, filters) for part in ("bias", "running_mean")})
+
+    add("conv1", "bn1", 64, 3, 7)
+    for name, filters, halves in BLOCKS:
+        add(f"{name}.conv1", f"{name}.bn1", filters, filters // 2 if halves else filters, 3)
+        add(f"{name}.conv2", f"{name}.bn2", filters, filters, 3)
+        if halves:
+            add(f"{name}.downsample.0", f"{name}.downsample.1", filters, filters // 2, 1)
+    save_file({name: tensor.astype(np.float32) for name, tensor in tensors.items()}, folder / "model.safetensors")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def real_weights():
+    pytest.importorskip("torch")
+    try:
+        return Path(hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")).parent
+    except (hub.errors.LocalEntryNotFoundError, hub.errors.HfHubHTTPError) as error:
+        pytest.skip(f"the Hub cannot be reached: {error}")
+
+
+def pytorch_logits(folder, pixels):
+    torch = pytest.importorskip("torch")
+    f, w = torch.nn.functional, {name: torch.tensor(a) for name, a in load_file(folder / "model.safetensors").items()}
+
+    def conv(x, name, norm, stride, padding):
+        x = f.conv2d(x, w[f"{name}.weight"], stride=stride, padding=padding)
+        return f.batch_norm(x, *(w[f"{norm}.{part}"] for part in ("running_mean", "running_var", "weight", "bias")))
+
+    x = (torch.tensor(pixels) / 255 - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
+    x = f.max_pool2d(conv(x.permute(0, 3, 1, 2), "conv1", "bn1", 2, 3).relu(), 3, 2, 1)
+    for name, _, halves in BLOCKS:
+        inner = conv(x, f"{name}.conv1", f"{name}.bn1", 2 if halves else 1, 1).relu()
+        shortcut = conv(x, f"{name}.downsample.0", f"{name}.downsample.1", 2, 0) if halves else x
+        x = (conv(inner, f"{name}.conv2", f"{name}.bn2", 1, 1) + shortcut).relu()
+    return f.linear(x.mean(dim=(2, 3)), w["fc.weight"], w["fc.bias"]).numpy()
+
+
+@pytest.mark.parametrize("weights", ["random_weights", "real_weights"])
+def test_logits_are_pytorchs_at_two_sizes(example, weights, backend, request):
+    folder, model = request.getfixturevalue(weights), example.resnet18()
+    model.set_weights(example.read_weights(str(folder)))
+    coarse = np.random.default_rng(0).integers(256, size=(2, 12, 12, 3), dtype=np.uint8)
+    for size in [(224, 224), (131, 97)]:
+        pixels = np.stack([Image.fromarray(each).resize(size) for each in coarse])
+        expected = pytorch_logits(folder, pixels)
+        difference = np.abs(model.predict(pixels) - expected).max()
+        print(f"{weights}, {backend}, {size}: largest difference {difference:.1e}")
+        assert expected.std() > 0.5 and difference < 1e-4
+
+
+def write_every_kind(folder, grey):
+    """One picture in each of the forms that people have pictures in."""
+    (folder / "more").mkdir(parents=True)
+    picture, turned = Image.fromarray(grey), Image.Exif()
+    turned[0x0112] = 6
+    picture.save(folder / "grey.png")
+    picture.convert("RGB").resize((400, 300)).save(folder / "LARGE.JPG")
+    picture.convert("CMYK").save(folder / "print.jpeg")
+    picture.convert("RGB").convert("P", palette=Image.Palette.ADAPTIVE).save(folder / "palette.gif")
+    picture.convert("RGB").save(folder / "more" / "nested.webp")
+    picture.rotate(90).save(folder / "phone.jpg", exif=turned)
+    Image.fromarray(grey.astype(np.uint16) * 257).save(folder / "deep.png")
+    Image.fromarray(grey.astype(np.uint16) * 257).save(folder / "deep.tif")
+    Image.fromarray(np.dstack([0 * grey] * 3 + [255 - grey])).save(folder / "ink on nothing.png")
+    return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+def test_every_kind_of_picture_reads_alike(example, tmp_path):
+    for path in write_every_kind(tmp_path, DARK_TOP):
+        pixels = example.read_picture(path, 48)
+        assert (pixels.shape, pixels.dtype) == ((48, 48, 3), np.uint8)
+        assert np.abs(pixels - DARK_TOP[..., None].astype(int)).mean() < 3, path
+
+
+@pytest.fixture
+def run(tmp_path, random_weights, monkeypatch):
+    """Runs the example on two classes of pictures, among files that are none."""
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("MINIDL_BACKEND", "numpy")
+    write_every_kind(tmp_path / "pictures/dark top", DARK_TOP)
+    write_every_kind(tmp_path / "pictures/été", np.full_like(DARK_TOP, 220))
+    for stray in ["list.txt", "été/Thumbs.db", "été/._grey.png", ".ipynb_checkpoints/a.png", "__MACOSX/été/a.png"]:
+        (tmp_path / "pictures" / stray).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "pictures" / stray).write_text("no picture")
+
+    def run_example(folder="pictures", *flags):
+        command = [sys.executable, EXAMPLES / "finetune_resnet.py", folder, "--weights", random_weights, "--size", "48"]
+        done = subprocess.run([*command, *flags], cwd=tmp_path, capture_output=True, text=True, timeout=300)
+        assert "Traceback" not in done.stderr and "Warning" not in done.stderr, done.stderr
+        return done
+
+    return run_example
+
+
+def test_learns_a_folder_and_saves_files_that_agree(example, run, tmp_path):
+    done = run("pictures", "--save", "mine.safetensors")
+    assert "18 pictures of 2 classes" in done.stdout and "4 / 4" in done.stdout and "Thumbs.db" in done.stdout
+    session = onnxruntime.InferenceSession(tmp_path / "mine.onnx")
+    names = json.loads((tmp_path / "mine.classes.json").read_text())
+    assert names == json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == ["dark top", "été"]
+    model = minidl.load(tmp_path / "mine.safetensors")
+    for size in (70, 48):
+        pixels = np.stack([example.read_picture(tmp_path / "pictures" / name / "phone.jpg", size) for name in names])
+        (exported,) = session.run(["y"], {"x": pixels.astype(np.float32)})
+        np.testing.assert_allclose(exported, model.predict(pixels), atol=1e-4)
+    assert exported.argmax(axis=1).tolist() == [0, 1]
+
+
+def test_a_damaged_picture_is_named(run, tmp_path):
+    picture = tmp_path / "pictures/été/LARGE.JPG"
+    picture.write_bytes(picture.read_bytes()[:1000])
+    done = run()
+    assert done.returncode == 1 and "LARGE.JPG is damaged" in done.stderr
+    assert not list(tmp_path.glob("finetuned*"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["pictures/été"], "2 or more subfolders"),
+        (["nowhere"], "is not a folder"),
+        (["pictures", "--weights", "pictures"], "a folder with the model.safetensors"),
+        (["pictures", "--weights", "timm/not-cached"], "a folder with the model.safetensors"),
+        (["pictures", "--save", "mine.onnx"], "ends in .safetensors"),
+    ],
+)
+def test_a_mistake_names_its_fix(run, arguments, message):
+    done = run(*arguments)
+    assert done.returncode != 0 and message in done.stderr
