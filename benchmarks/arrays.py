@@ -5,16 +5,23 @@ import math
 from pathlib import Path
 
 import numpy as np
-from workloads import Workload
+from workloads import QUANTILE, Workload
 
 
 def training_data(workload: Workload) -> tuple[np.ndarray, np.ndarray]:
     """Float32 rows, with class numbers for the cross-entropy and float32 targets for other losses."""
     if workload.data in ("random", "tokens"):
         return synthetic(workload)
+    if workload.data == "signals":
+        return signals(workload)
 
     # Imported here so that a peer's whole-process run, which also uses this module, does not pay for it.
-    from minidl.data import load_fashion_mnist, load_mnist
+    from minidl.data import load_fashion_mnist, load_mnist, load_shakespeare
+
+    if workload.data == "shakespeare":
+        codes = np.unique(np.frombuffer(load_shakespeare().encode(), np.uint8), return_inverse=True)[1]
+        windows = codes[: workload.rows * (workload.shape[0] + 1)].reshape(workload.rows, -1)
+        return windows[:, :-1].copy(), windows[:, 1:].copy()
 
     (x, y), _ = load_fashion_mnist() if "fashion" in workload.data else load_mnist()
     x, y = x[: workload.rows], y[: workload.rows].astype(np.int64)
@@ -41,6 +48,14 @@ def synthetic(workload: Workload) -> tuple[np.ndarray, np.ndarray]:
     return x.reshape(-1, *workload.shape), y.argmax(axis=1) if workload.loss == "CrossEntropy" else y
 
 
+def signals(workload: Workload) -> tuple[np.ndarray, np.ndarray]:
+    """Sequences of noise, in which the class shifts the mean of each channel."""
+    rng = np.random.default_rng(0)
+    y = rng.integers(workload.outputs, size=workload.rows)
+    means = rng.normal(0, 0.5, (workload.outputs, 1, workload.shape[1]))
+    return rng.normal(means[y], size=(workload.rows, *workload.shape)).astype(np.float32), y
+
+
 def initial_weight(*shape: int) -> np.ndarray:
     """A Glorot-uniform kernel, laid out (..., in, out), that depends on its shape alone."""
     limit = math.sqrt(6 / (math.prod(shape[:-2]) * (shape[-2] + shape[-1])))
@@ -49,8 +64,14 @@ def initial_weight(*shape: int) -> np.ndarray:
 
 def loss_of(workload: Workload, predictions: np.ndarray, y: np.ndarray) -> float:
     if workload.loss == "CrossEntropy":
-        return float(-np.log(predictions[np.arange(len(y)), y]).mean())
-    squares = (predictions.reshape(y.shape) - y) ** 2
+        return float(-np.log(np.take_along_axis(predictions, y[..., None], axis=-1)).mean())
+    if workload.loss == "BinaryCrossEntropy":
+        p = predictions.clip(1e-7, 1 - 1e-7)
+        return float(-(y * np.log(p) + (1 - y) * np.log1p(-p)).mean())
+    error = y - predictions.reshape(y.shape)
+    if workload.loss == "Quantile":
+        return float(np.maximum(QUANTILE * error, (QUANTILE - 1) * error).mean())
+    squares = error**2
     return float(squares.sum(axis=1).mean() / 2 if workload.loss == "QuadraticCost" else squares.mean())
 
 

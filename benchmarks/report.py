@@ -3,20 +3,31 @@
 import math
 import os
 import platform
+import re
 from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
+from statistics import geometric_mean
 
+from architectures import ARCHITECTURES
+from drawn import DRAWN
 from frameworks import FAST, FRAMEWORKS, NUMPY, TORCH
 from held_out import HELD_OUT
-from targets import UNMEASURED, Results, geometric_mean, speedup, targets
 from threadpoolctl import threadpool_info
-from timing import Entry, Row
-from workloads import EXAMPLES, MAIN, RECIPES, Workload
+from timing import Entry, Row, best_peer
+from workloads import EXAMPLES, MAIN, RECIPES, Layer, Workload
 
+import minidl
+
+HEADING = """# Benchmark tables
+
+[Benchmarks](../benchmarks.md) has the method. Each section is one run and names its hardware and versions, so compare
+figures only within a section."""
 TITLES = {
-    "epoch": "Warm epoch",
-    "held-out": "Warm epoch, held-out workloads",
+    "architectures": "Warm epoch, eight architectures",
+    "drawn": "Warm epoch, held-out shapes drawn at random",
+    "epoch": "Warm epoch, dense and convolutional networks",
+    "held-out": "Warm epoch, held-out dense and convolutional networks",
     "late": "Early and late epochs",
     "predict": "Predicting with 784-256-128-10",
     "layers": "Layers: 40 steps of a model that is little else",
@@ -26,16 +37,14 @@ TITLES = {
     "scale": "Memory-mapped rows",
     "startup": "Start-up",
 }
+EPOCHS = {"architectures": ARCHITECTURES, "drawn": DRAWN, "epoch": MAIN, "held-out": HELD_OUT}
+WORKLOADS = EPOCHS | {"process": {name: recipe.workload for name, recipe in RECIPES.items()}}
+CHARTED = "epoch"
+VECTORS = {"avx512f": "AVX-512", "avx2": "AVX2", "asimd": "NEON"}
 # The columns of ratios in a section: whose speed, over whose. None is the fastest peer in the row.
 OVER_BEST = [(FAST, None), (NUMPY, None)]
 OVER_TORCH = [(FAST, TORCH), (NUMPY, TORCH)]
-RATIOS = {
-    "epoch": OVER_BEST + OVER_TORCH,
-    "held-out": OVER_BEST + OVER_TORCH,
-    "predict": OVER_BEST + OVER_TORCH,
-    "layers": OVER_TORCH,
-    "methods": OVER_TORCH,
-}
+RATIOS = dict.fromkeys([*EPOCHS, "predict"], OVER_BEST + OVER_TORCH) | dict.fromkeys(["layers", "methods"], OVER_TORCH)
 
 
 def table(header: list[str], rows: Iterable[list[str]], text_columns: int = 1) -> str:
@@ -78,6 +87,11 @@ def time_table(rows: dict[str, Row]) -> str:
     return table(["time", *map(label, names)], lines)
 
 
+def speedup(row: Row, name: str, other: str | None) -> float:
+    """The speed of `name` over that of `other` (None is the best peer), or NaN if either is missing."""
+    return (row.get(other, Entry()).value() if other else best_peer(row)) / row.get(name, Entry()).value()
+
+
 def ratio_table(rows: dict[str, Row], pairs: list[tuple[str, str | None]], with_mean: bool) -> str:
     pairs = [pair for pair in pairs if any(speedup(row, *pair) > 0 for row in rows.values())]
     lines = {title: [speedup(row, *pair) for pair in pairs] for title, row in rows.items()}
@@ -114,57 +128,90 @@ def startup_table(rows: dict[str, Row]) -> str:
     return table(["", "time"], lines)
 
 
+def walk(layers: tuple[Layer, ...]) -> Iterable[Layer]:
+    for layer in layers:
+        yield from walk(layer[1]) if layer[0] == "Residual" else [layer]
+
+
+def outline(layers: tuple[Layer, ...]) -> Iterable[str]:
+    """A few words for each layer that has a size. Square brackets are a residual block."""
+    for layer in layers:
+        match layer:
+            case ("Dense", units):
+                yield str(units)
+            case ("Conv1D", filters, size):
+                yield f"conv {filters}@{size}"
+            case ("Conv2D", filters, size, stride, padding):
+                yield (
+                    f"conv {filters}@{size}×{size}"
+                    + f" stride {stride}" * (stride > 1)
+                    + " same" * (padding != "valid")
+                )
+            case ("MaxPool1D" | "MaxPool2D", _):
+                yield "pool"
+            case ("GlobalAvgPool1D" | "GlobalAvgPool2D",):
+                yield "mean"
+            case ("Embedding" as name, _, size) | ("LSTM" | "GRU" as name, size, _):
+                yield f"{name} {size}"
+            case ("SelfAttention", heads):
+                yield f"{heads} heads"
+            case ("Sample", _):
+                yield "Sample"
+            case ("Residual", inner):
+                yield f"[{', '.join(outline(inner))}]"
+
+
 def describe(workload: Workload) -> list[str]:
-    parts = ["×".join(map(str, workload.shape))]
-    for name, *arguments in workload.layers:
-        if name == "Conv2D":
-            filters, size, stride, padding = arguments
-            parts.append(f"conv {filters}@{size}×{size}" + f" stride {stride}" * (stride > 1))
-            parts[-1] += " same" * (padding == "same")
-        elif name in ("Dense", "MaxPool2D"):
-            parts.append(str(arguments[0]) if name == "Dense" else "pool")
-    activation = next(name for name, *_ in workload.layers if name in ("ReLU", "Sigmoid", "Tanh"))
+    network = ", ".join(["×".join(map(str, workload.shape)), *outline(workload.layers)])
+    repeated_pair = r"(\[[^]]*\], \[[^]]*\])(, \1)+"
+    network = re.sub(repeated_pair, lambda found: f"{found[0].count(found[1])} × ({found[1]})", network)
+    plain = (name for name, *arguments in walk(workload.logit_layers) if not arguments)
+    between = ", ".join(dict.fromkeys(name for name in plain if name != "Flatten" and "Pool" not in name))
     training = f"{workload.loss}, {workload.optimizer}" + " with momentum" * (workload.momentum > 0)
-    return [f"{', '.join(parts)}; {activation}", training, workload.data, f"{workload.rows:,}", f"{workload.batch:,}"]
+    sizes = f"{workload.rows:,}", f"{workload.batch:,}"
+    return [network + f"; {between}" * bool(between), training, workload.data, *sizes]
 
 
-def machine_table(rounds: int) -> str:
+def workload_table(workloads: dict[str, Workload]) -> str:
+    lines = ([name, *describe(workload)] for name, workload in workloads.items())
+    return table(["workload", "network", "training", "data", "rows", "batch"], lines, text_columns=4)
+
+
+def machine(frameworks: Iterable[str]) -> str:
     cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    processor = next((line.split(": ")[1] for line in lines if "model name" in line), platform.processor())
+    info = cpuinfo.read_text() if cpuinfo.exists() else ""
+    processor = next(iter(re.findall(r"model name\s*: (.*)", info)), platform.processor())
+    vectors = next((name for flag, name in VECTORS.items() if flag in info.split()), platform.machine())
     blas = [
-        f"{pool['internal_api']} {pool['version']}, {pool.get('architecture', 'default')} kernel"
+        f"{pool['internal_api']} {pool['version']} ({pool.get('architecture', 'default')} kernel)"
         for pool in threadpool_info()
         if pool["user_api"] == "blas"
     ]
-    packages = dict.fromkeys(["minidl", "numpy"])
-    packages |= dict.fromkeys(name for each in FRAMEWORKS.values() if each.installed for name in each.packages)
-    versions = (f"{name} {version(name.replace('sklearn', 'scikit-learn'))}" for name in packages)
-    rows = [
-        ["processor", f"{processor}, {os.cpu_count()} cores, {platform.machine()}"],
-        ["system", f"{platform.system()}, Python {platform.python_version()}"],
-        ["NumPy's BLAS", "; ".join(blas)],
-        ["versions", ", ".join(versions)],
-        ["rounds", f"{rounds}, alternating; figures are medians"],
+    packages = dict.fromkeys(package for name in frameworks for package in FRAMEWORKS[name].packages)
+    versions = (f"{name} {version(name.replace('sklearn', 'scikit-learn'))}" for name in ["numpy", *packages])
+    software = ", ".join([platform.system(), f"Python {platform.python_version()}", *versions, *blas])
+    return f"minidl {minidl.__version__} on {processor}, {os.cpu_count()} cores with {vectors}. {software}."
+
+
+def markdown(section: str, rows: dict[str, Row], rounds: int) -> str:
+    """A section that stands by itself: how it was measured, its figures and its workloads."""
+    frameworks = [name for name in FRAMEWORKS if any(name in row for row in rows.values())]
+    draw = {"process": process_table, "examples": examples_table, "startup": startup_table}.get(section, time_table)
+    blocks = [
+        f"## {TITLES[section]}",
+        f"`python benchmarks/run.py --only {section} --rounds {rounds}`: {machine(frameworks)}",
+        f"![The times of the table below]({section}.svg)" * (section == CHARTED),
+        draw(rows),
+        ratio_table(rows, RATIOS.get(section, []), with_mean=section != "predict"),
+        workload_table({name: WORKLOADS[section][name] for name in rows}) if section in WORKLOADS else "",
     ]
-    return table(["", "measured with"], rows, text_columns=2)
+    return "\n\n".join(filter(None, blocks))
 
 
-def markdown(results: Results, rounds: int, all_targets: bool) -> str:
-    blocks = []
-    if rows := [row for row in targets(results) if all_targets or row[-1] != UNMEASURED]:
-        blocks += ["## Targets", table(["measure", "target", "measured", "result"], rows, text_columns=2)]
-    for section, rows in results.items():
-        draw = {"process": process_table, "examples": examples_table, "startup": startup_table}.get(section, time_table)
-        blocks += [f"## {TITLES[section]}", draw(rows)]
-        blocks.append(ratio_table(rows, RATIOS.get(section, []), with_mean=section != "predict"))
-
-    timed = [*results.get("epoch", {}), *results.get("held-out", {})]
-    workloads = {name: (MAIN | HELD_OUT)[name] for name in timed}
-    workloads |= {name: RECIPES[name].workload for name in results.get("process", {})}
-    if workloads:
-        header = ["workload", "network", "training", "data", "rows", "batch"]
-        lines = ([name, *describe(workload)] for name, workload in workloads.items())
-        blocks += ["## Workloads", table(header, lines, text_columns=4)]
-    blocks += ["## Machine", machine_table(rounds)]
-    return "\n\n".join(filter(None, blocks)) + "\n"
+def publish(page: Path, section: str) -> None:
+    """Put a section on the page, in place of the one with its title. The others stay as they are."""
+    earlier = re.split(r"\n(?=## )", page.read_text(encoding="utf-8"))[1:] if page.exists() else []
+    by_title = {text.splitlines()[0].removeprefix("## "): text.strip() for text in [*earlier, section]}
+    ordered = [by_title[title] for title in dict.fromkeys([*TITLES.values(), *by_title]) if title in by_title]
+    page.parent.mkdir(parents=True, exist_ok=True)
+    page.write_text("\n\n".join([HEADING, *ordered]) + "\n", encoding="utf-8")

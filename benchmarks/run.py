@@ -12,15 +12,16 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import report
+from architectures import ARCHITECTURES
 from arrays import write_mnist
-from frameworks import FAST, FRAMEWORKS, MINIDL, NUMPY, ONNX, TORCH
+from drawn import DRAWN
+from frameworks import FAST, FRAMEWORKS, JAX, MINIDL, NUMPY, ONNX, TORCH
 from held_out import HELD_OUT
 from timing import Entry, Row, alternate, time_case, time_process, workers
 from worker import Case
 from workloads import EXAMPLES, LATE_EPOCH, LAYERS, MAIN, MAPPED, MAPPED_ROWS, METHODS, RECIPES
 
 HERE = Path(__file__).resolve().parent
-HEADING = "# Benchmark tables\n\nWritten by `python benchmarks/run.py`. [Benchmarks](../benchmarks.md) has the method."
 PROCESS = HERE / "process.py"
 IMPORT = """
 import json, time
@@ -53,17 +54,22 @@ class Benchmark:
                 for name, case in cases.items():
                     yield name, time_case(case, remotes, self.rounds, budget)
 
-    def time_epochs(self, workloads: dict) -> Rows:
+    def time_epochs(self, workloads: dict, *peers: str) -> Rows:
         # Fresh processes for each workload, so that none inherits a heap that an earlier one has grown.
-        trainers = [name for name in self.frameworks if name != ONNX]
         for name, workload in self.chosen(workloads).items():
-            yield from self.time_cases({name: Case(workload)}, trainers, budget=0.2)
+            yield from self.time_cases({name: Case(workload)}, self.among(*MINIDL, TORCH, *JAX, *peers), budget=0.2)
+
+    def architectures(self) -> Rows:
+        return self.time_epochs(ARCHITECTURES)
+
+    def drawn(self) -> Rows:
+        return self.time_epochs(DRAWN)
 
     def epoch(self) -> Rows:
-        return self.time_epochs(MAIN)
+        return self.time_epochs(MAIN, "keras", "sklearn")
 
     def held_out(self) -> Rows:
-        return self.time_epochs(HELD_OUT)
+        return self.time_epochs(HELD_OUT, "keras", "sklearn")
 
     def late(self) -> Rows:
         early = Case(MAIN["relu-adam"])
@@ -128,7 +134,15 @@ class Benchmark:
 
 
 # The early sections compile any kernels that are not yet cached, so the whole-process runs find them ready.
-SECTIONS = ["epoch", "held-out", "late", "predict", "layers", "methods", "scale", "process", "examples", "startup"]
+SECTIONS = [*report.EPOCHS, "late", "predict", "layers", "methods", "scale", "process", "examples", "startup"]
+
+
+def write(folder: Path, section: str, rows: dict[str, Row], text: str) -> None:
+    report.publish(folder / "results.md", text)
+    if section == report.CHARTED:
+        import chart  # matplotlib is needed for this alone
+
+        chart.draw(rows).savefig(folder / f"{section}.svg", metadata={"Date": None})
 
 
 def main() -> None:
@@ -138,35 +152,31 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", metavar="ROW", help="such as lenet, GELU, save or dense")
     parser.add_argument("--frameworks", nargs="+", choices=installed, default=installed)
     parser.add_argument("--rounds", type=int, default=3, help="turns for each contestant (default: 3)")
-    parser.add_argument("--write", action="store_true", help="write the files after a partial run too")
+    parser.add_argument("--write", action="store_true", help="replace the tables of the sections that are run")
     parser.add_argument("--output", type=Path, default=HERE.parent / "docs" / "benchmarks", metavar="FOLDER")
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error(f"--rounds must be at least 1, got {options.rounds}")
+    if options.write and options.workloads:
+        parser.error("--write replaces whole tables, so it would lose the other rows: leave out --workloads")
+    is_full = options.only == SECTIONS and options.frameworks == installed and not options.workloads
 
     # pip compiled the peers to bytecode when it installed them; a checkout of minidl may have none.
     compileall.compile_dir(str(files("minidl")), quiet=1)
-    results: report.Results = {}
-    started = time.monotonic()
+    started, measured = time.monotonic(), False
     with TemporaryDirectory() as folder:
         benchmark = Benchmark(options.frameworks, options.workloads, options.rounds, Path(folder))
         for section in options.only:
+            rows = {}
             for name, row in getattr(benchmark, section.replace("-", "_"))():
-                results.setdefault(section, {})[name] = row
+                rows[name], measured = row, True
                 print(f"[{time.monotonic() - started:3.0f} s] {section}: {name}", file=sys.stderr)
-    if not results:
+            if rows:
+                print(text := report.markdown(section, rows, options.rounds), end="\n\n", flush=True)
+                if options.write or is_full:
+                    write(options.output, section, rows, text)
+    if not measured:
         parser.error("no row of these sections matches --workloads and --frameworks")
-
-    is_full = options.only == SECTIONS and options.frameworks == installed and not options.workloads
-    tables = report.markdown(results, options.rounds, all_targets=is_full)
-    print(tables)
-    if options.write or is_full:
-        options.output.mkdir(parents=True, exist_ok=True)
-        (options.output / "results.md").write_text(f"{HEADING}\n\n{tables}", encoding="utf-8")
-        if epochs := results.get("epoch", {}) | results.get("held-out", {}):
-            import chart  # matplotlib is needed for this alone
-
-            chart.draw(epochs).savefig(options.output / "epoch.svg", metadata={"Date": None})
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from multiprocessing import active_children, get_context
 from statistics import median
+from unittest.mock import patch
 
 from frameworks import MINIDL, TORCH, Unsupported
 from worker import Case, request
@@ -20,6 +21,8 @@ ALWAYS_TIMED = (*MINIDL, TORCH)  # every ratio rests on these, so they are never
 HOPELESS = 2.0  # any other peer is not timed again once it is this far behind the best peer
 PATIENCE = 15.0  # and is given up if its first epoch, with compilation, takes more seconds than this
 SETTLE = 0.1  # seconds for the last contestant's threads to stop spinning
+# For the peers. glibc otherwise returns large arrays to the system and faults them in again, which can double a time.
+KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": "4000000000", "MALLOC_MMAP_THRESHOLD_": "2000000000"}
 
 
 @dataclass
@@ -55,7 +58,8 @@ class Remote:
 
     def __init__(self, framework: str, stack: ExitStack) -> None:
         self.pool = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
-        self.pid, self.started = self.pool.submit(os.getpid), self.send("start", framework)
+        with patch.dict(os.environ, {} if framework in MINIDL else KEEP_MEMORY):  # read as the process starts
+            self.pid, self.started = self.pool.submit(os.getpid), self.send("start", framework)
 
     def send(self, method: str, *arguments: object) -> Future:
         return self.pool.submit(request, method, *arguments)

@@ -4,11 +4,13 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
-# A layer is its minidl class name and arguments. Conv2D's are filters, kernel size, stride and padding.
+# A layer is its class name, in minidl or frameworks/own_layers.py, and its arguments. Conv2D's are filters, kernel
+# size, stride and padding; a recurrent layer's are units and whether to return sequences. Attention is causal.
 Layer = tuple[Any, ...]
 
 RELU, SIGMOID, TANH, SOFTMAX = ("ReLU",), ("Sigmoid",), ("Tanh",), ("Softmax",)
 FLATTEN, POOL = ("Flatten",), ("MaxPool2D", 2)
+QUANTILE = 0.9  # the one that the loss "Quantile" estimates
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,8 @@ class Workload:
 
     @property
     def logit_layers(self) -> tuple[Layer, ...]:
-        """The layers without a final softmax, for frameworks whose cross-entropy includes it."""
-        return self.layers[:-1] if self.layers[-1] == SOFTMAX else self.layers
+        """The layers without a final softmax or sigmoid, for frameworks whose cross-entropy includes it."""
+        return self.layers[:-1] if self.loss.endswith("CrossEntropy") else self.layers
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,6 @@ class Recipe:
 
     workload: Workload
     epochs: int
-    accuracy: float
     label_smoothing: float = 0.1
 
 
@@ -50,7 +51,7 @@ def dense(*units: int, between: Layer = RELU) -> tuple[Layer, ...]:
     return tuple(chain.from_iterable((("Dense", count), between) for count in units))[:-1]
 
 
-def conv(filters: int, size: int, stride: int = 1, padding: str = "valid") -> Layer:
+def conv(filters: int, size: int, stride: int = 1, padding: str | int = "valid") -> Layer:
     return ("Conv2D", filters, size, stride, padding)
 
 
@@ -89,7 +90,7 @@ MAIN = {
 LATE_EPOCH = 15  # long enough for the moments of unused weights to decay into subnormal numbers
 
 RECIPES = {
-    "dense": Recipe(replace(MAIN["relu-adam"], rows=60_000, optimizer="AdamW", lr=5e-3), epochs=4, accuracy=0.983),
+    "dense": Recipe(replace(MAIN["relu-adam"], rows=60_000, optimizer="AdamW", lr=5e-3), epochs=4),
     "convolutional": Recipe(
         replace(
             MAIN["lenet"],
@@ -99,7 +100,6 @@ RECIPES = {
             lr=2e-2,
         ),
         epochs=1,
-        accuracy=0.99,
     ),
 }
 

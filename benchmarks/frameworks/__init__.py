@@ -27,6 +27,7 @@ class Framework:
 
 FAST, NUMPY, TORCH, ONNX = "minidl-numba", "minidl-numpy", "torch", "onnxruntime"
 MINIDL = (FAST, NUMPY)
+JAX = ("jax", "jax-scan")
 JAX_ON_CPU = {"JAX_PLATFORMS": "cpu"}
 
 FRAMEWORKS = {

@@ -6,59 +6,30 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from arrays import initial_weight
 from jax import Array, lax
-from workloads import Layer, Workload
+from workloads import QUANTILE, Workload
 
 from frameworks import Unsupported
+from frameworks.jax_layers import Pass, forward, initial_parameters
 
-ACTIVATIONS = {"ReLU": jax.nn.relu, "Sigmoid": jax.nn.sigmoid, "Tanh": jnp.tanh, "Softmax": jax.nn.softmax}
 LOSSES = {
-    "CrossEntropy": lambda z, y: -(jax.nn.log_softmax(z) * jax.nn.one_hot(y, z.shape[1])).sum() / len(y),
+    "CrossEntropy": lambda z, y: -(jax.nn.log_softmax(z) * jax.nn.one_hot(y, z.shape[-1])).sum() / y.size,
+    "BinaryCrossEntropy": lambda z, y: (jax.nn.softplus(z) - y * z).mean(),
     "MeanSquaredError": lambda outputs, y: ((outputs - y) ** 2).mean(),
     "QuadraticCost": lambda outputs, y: ((outputs - y) ** 2).sum() / (2 * len(y)),
+    "Quantile": lambda outputs, y: jnp.maximum(QUANTILE * (y - outputs), (QUANTILE - 1) * (y - outputs)).mean(),
 }
 
 
-def apply(layer: Layer, weights: tuple[Array, ...], x: Array) -> Array:
-    match layer:
-        case ("Dense", _):
-            return x @ weights[0] + weights[1]
-        case ("Conv2D", _, _, stride, padding):
-            axes = ("NHWC", "HWIO", "NHWC")
-            return lax.conv_general_dilated(x, weights[0], (stride, stride), padding, None, None, axes) + weights[1]
-        case ("MaxPool2D", size):
-            # On a CPU this trains faster than lax.reduce_window.
-            height, width = x.shape[1] // size, x.shape[2] // size
-            windows = x[:, : height * size, : width * size].reshape(len(x), height, size, width, size, -1)
-            return windows.max(axis=(2, 4))
-        case ("Flatten",):
-            return x.reshape(len(x), -1)
-    return ACTIVATIONS[layer[0]](x)
-
-
-def forward(layers: tuple[Layer, ...], parameters: list, x: Array) -> Array:
-    for layer, weights in zip(layers, parameters, strict=False):
-        x = apply(layer, weights, x)
-    return x
-
-
-def initial_parameters(workload: Workload) -> list:
-    parameters, x = [], jax.ShapeDtypeStruct((1, *workload.shape), jnp.float32)
-    for layer in workload.layers:
-        weights = ()
-        if layer[0] in ("Dense", "Conv2D"):
-            window = layer[2:3] * 2
-            weights = initial_weight(*window, x.shape[-1], layer[1]), np.zeros(layer[1], np.float32)
-        parameters.append(weights)
-        x = jax.eval_shape(partial(apply, layer), weights, x)
-    return parameters
+def loss(parameters: list, workload: Workload, x: Array, y: Array, this_pass: Pass) -> Array:
+    outputs = forward(workload.logit_layers, parameters, x, this_pass)
+    return LOSSES[workload.loss](outputs, y) + sum(this_pass.losses)
 
 
 def update(workload: Workload, state: Any, x: Array, y: Array) -> Any:
     """One step of training. `state` is the parameters, the optimizer's moments and the count of steps."""
     parameters, moments, steps = state
-    grads = jax.grad(lambda p: LOSSES[workload.loss](forward(workload.logit_layers, p, x), y))(parameters)
+    grads = jax.grad(loss)(parameters, workload, x, y, Pass(seed=steps.astype(int)))
     steps += 1
     if workload.optimizer == "Adam":
         mean = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, moments[0], grads)
@@ -93,11 +64,11 @@ class Trainer:
     def __init__(self, workload: Workload, x: np.ndarray, y: np.ndarray) -> None:
         self.workload, self.x, self.y = workload, jnp.array(x), jnp.array(y)
         self.rng = np.random.default_rng(0)
-        parameters = jax.tree.map(jnp.array, initial_parameters(workload))
+        parameters = jax.tree.map(jnp.array, initial_parameters(workload.layers, self.x[:1]))
         moment_count = 2 if workload.optimizer == "Adam" else int(workload.momentum > 0)
         moments = [jax.tree.map(jnp.zeros_like, parameters) for _ in range(moment_count)]
         self.state = parameters, moments, jnp.zeros((), jnp.float32)
-        self.forward = jax.jit(partial(forward, workload.layers))
+        self.forward = jax.jit(lambda parameters, x: forward(workload.layers, parameters, x, Pass()))
 
     def train(self, batches: Array) -> None:
         index = jnp.zeros((), jnp.int32)

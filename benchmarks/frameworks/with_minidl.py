@@ -7,16 +7,25 @@ from arrays import initial_weight
 from workloads import Layer, Recipe, Workload
 
 import minidl
+from frameworks import own_layers
 from minidl.data import load_mnist
+
+
+def named(name: str) -> type:
+    return getattr(own_layers, name, None) or getattr(minidl, name)
 
 
 def make_layer(layer: Layer) -> minidl.Layer:
     match layer:
         case ("Conv2D", filters, size, stride, padding):
             return minidl.Conv2D(filters, size, stride=stride, padding=padding)
+        case ("LSTM" | "GRU" as name, units, return_sequences):
+            return named(name)(units, return_sequences=return_sequences)
+        case ("SelfAttention", heads):
+            return minidl.SelfAttention(heads, causal=True)
         case ("Residual", inner):
             return minidl.Residual([make_layer(each) for each in inner])
-    return getattr(minidl, layer[0])(*layer[1:])
+    return named(layer[0])(*layer[1:])
 
 
 class Trainer:
@@ -29,12 +38,13 @@ class Trainer:
             loss = minidl.CrossEntropy(label_smoothing=recipe.label_smoothing)
             optimizer = minidl.AdamW(minidl.OneCycle(workload.lr, epochs=recipe.epochs))
         else:
-            loss = getattr(minidl, workload.loss)()
+            loss = named(workload.loss)()
             settings = {"momentum": workload.momentum} if workload.optimizer == "SGD" else {}
             optimizer = getattr(minidl, workload.optimizer)(workload.lr, **settings)
         layers = [make_layer(layer) for layer in workload.layers]
         self.model = minidl.Sequential(layers, input_shape=workload.shape, seed=0, loss=loss, optimizer=optimizer)
-        self.model.set_weights([initial_weight(*w.shape) if w.ndim > 1 else w for w in self.model.get_weights()])
+        weights = self.model.get_weights()  # a GRU's bias is a matrix too, but of zeros
+        self.model.set_weights([initial_weight(*w.shape) if w.ndim > 1 and w.any() else w for w in weights])
         self.predict, self.train_step, self.save = self.model.predict, self.model.train_step, self.model.save
 
     def epoch(self) -> None:

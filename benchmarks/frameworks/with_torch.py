@@ -2,96 +2,38 @@
 
 import gzip
 import math
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
-from arrays import initial_weight
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
-from workloads import Layer, Recipe, Workload
+from workloads import QUANTILE, Recipe, Workload
+
+from frameworks.torch_layers import Sample, channels_first, make_chain
 
 torch.set_flush_denormal(True)
 
+
+def cross_entropy(logits: Tensor, y: Tensor, label_smoothing: float = 0.0) -> Tensor:
+    return F.cross_entropy(logits.flatten(0, -2), y.flatten(), label_smoothing=label_smoothing)
+
+
+def quantile(outputs: Tensor, y: Tensor) -> Tensor:
+    error = y - outputs
+    return torch.maximum(QUANTILE * error, (QUANTILE - 1) * error).mean()
+
+
 LOSSES = {
-    "CrossEntropy": F.cross_entropy,
+    "CrossEntropy": cross_entropy,
+    "BinaryCrossEntropy": F.binary_cross_entropy_with_logits,
+    "Quantile": quantile,
     "MeanSquaredError": F.mse_loss,
     "QuadraticCost": lambda outputs, y: F.mse_loss(outputs, y, reduction="sum") / (2 * len(y)),
 }
+FROM_LOGITS = {"CrossEntropy": partial(torch.softmax, dim=-1), "BinaryCrossEntropy": torch.sigmoid}
 EVALUATION_BATCH = 500
-
-
-class Apply(nn.Module):
-    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
-        super().__init__()
-        self.forward = function
-
-
-class RandomShift(nn.Module):
-    """Moves each image by its own offset, as one gather from the padded batch."""
-
-    def __init__(self, pixels: int) -> None:
-        super().__init__()
-        self.pixels = pixels
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not self.training:
-            return x
-        windows = F.pad(x, [self.pixels] * 4).unfold(2, x.shape[2], 1).unfold(3, x.shape[3], 1)
-        top, left = torch.randint(2 * self.pixels + 1, (2, len(x)))
-        return windows[torch.arange(len(x)), :, top, left]
-
-
-def channels_first(x: Tensor) -> Tensor:
-    """PyTorch's order of axes, as a view that leaves the memory channels-last."""
-    return x.permute(0, 3, 1, 2) if x.ndim == 4 else x
-
-
-def initialized(module: nn.Module, weight: np.ndarray) -> nn.Module:
-    module.weight.data = torch.from_numpy(np.ascontiguousarray(weight))
-    if hasattr(module, "bias"):
-        nn.init.zeros_(module.bias)
-    return module
-
-
-def make_layer(layer: Layer, sample: Tensor) -> nn.Module:
-    """The module for a layer that receives rows like `sample`."""
-    width = sample.shape[1]
-    match layer:
-        case ("Dense", units):
-            return initialized(nn.Linear(width, units), initial_weight(width, units).T)
-        case ("Conv2D", filters, size, stride, padding):
-            kernel = initial_weight(size, size, width, filters).transpose(3, 2, 0, 1)
-            return initialized(nn.Conv2d(width, filters, size, stride, padding), kernel)
-        case ("Embedding", count, size):
-            return initialized(nn.Embedding(count, size), initial_weight(count, size))
-        case ("MaxPool2D" | "AvgPool2D" as name, size):
-            return getattr(nn, name.replace("2D", "2d"))(size)
-        case ("GlobalAvgPool2D",):
-            return nn.AdaptiveAvgPool2d(1)
-        case ("Flatten",):
-            return Apply(lambda x: (x.permute(0, 2, 3, 1) if x.ndim == 4 else x).flatten(1))
-        case ("Reshape", shape):
-            return Apply(lambda x: channels_first(x.view(-1, *shape)))
-        case ("ReLU",):
-            return nn.ReLU(inplace=True)
-        case ("Softmax",):
-            return nn.Softmax(dim=1)
-        case ("BatchNorm",):
-            return nn.BatchNorm1d(width)
-        case ("LayerNorm",):
-            return nn.LayerNorm(width)
-        case ("Residual", (("ReLU",),)):
-            return Apply(lambda x: x + x.relu())
-        case ("Standardize",):
-            mean, spread = sample.mean(dim=0), sample.std(dim=0)
-            scale = torch.where(spread > 0, 1 / spread, 1)
-            return Apply(lambda x: (x - mean).mul_(scale))
-        case ("RandomShift", pixels):
-            return RandomShift(pixels)
-    return getattr(nn, layer[0])(*layer[1:])
 
 
 class Trainer:
@@ -101,12 +43,10 @@ class Trainer:
     def __init__(self, workload: Workload, x: np.ndarray, y: np.ndarray, recipe: Recipe | None = None) -> None:
         torch.manual_seed(0)
         self.x, self.y, self.batch = torch.from_numpy(x), torch.from_numpy(y), workload.batch
-        self.loss, self.classifies = LOSSES[workload.loss], workload.loss == "CrossEntropy"
-        self.model = nn.Sequential()
+        self.loss, self.from_logits = LOSSES[workload.loss], FROM_LOGITS.get(workload.loss)
         sample = channels_first(self.x if ("Standardize",) in workload.layers else self.x[:2])
-        for layer in workload.logit_layers:
-            self.model.append(make_layer(layer, sample))
-            sample = self.model[-1](sample).detach()
+        self.model = make_chain(workload.logit_layers, sample)
+        self.samplers = [module for module in self.model if isinstance(module, Sample)]
         parameters = self.model.to(memory_format=torch.channels_last).parameters()
 
         self.schedule = None
@@ -124,6 +64,8 @@ class Trainer:
     def step(self, x: Tensor, y: Tensor) -> Tensor:
         self.optimizer.zero_grad()
         loss = self.loss(self.model(channels_first(x)), y)
+        for sampler in self.samplers:
+            loss = loss + sampler.loss
         loss.backward()
         self.optimizer.step()
         if self.schedule:
@@ -145,7 +87,7 @@ class Trainer:
     def predict(self, x: np.ndarray) -> np.ndarray:
         with torch.inference_mode():
             outputs = self.model(channels_first(torch.from_numpy(x)))
-            return (outputs.softmax(dim=1) if self.classifies else outputs).numpy()
+            return (self.from_logits(outputs) if self.from_logits else outputs).numpy()
 
     def evaluate(self, x: np.ndarray, y: np.ndarray) -> dict[str, float]:
         with torch.inference_mode():

@@ -1,0 +1,65 @@
+"""Held-out workloads whose shapes are drawn from a seed, two of each family. Never tune minidl on them."""
+
+from random import Random
+from typing import Any
+
+from architectures import conv1d, gpt, resnet
+from workloads import IMAGE, RELU, SOFTMAX, TANH, Layer, Workload, conv_pool, dense
+
+SEED = 0
+
+
+def batched(rng: Random, layers: tuple[Layer, ...], *data: Any, steps: int, **settings: Any) -> Workload:
+    batch = rng.randrange(16, 65, 8)
+    return Workload(layers, *data, rows=steps * batch, batch=batch, **settings)
+
+
+def transformer(rng: Random) -> Workload:
+    heads, length = rng.randint(2, 4), rng.randint(8, 32)
+    layers = gpt(rng.randint(1, 3), heads * rng.randrange(8, 25, 4), heads, length)
+    return batched(rng, layers, "shakespeare", (length,), steps=20, goal=3.5)
+
+
+def recurrent(rng: Random) -> Workload:
+    layers = (rng.choice(["GRU", "LSTM"]), rng.randint(16, 96), False), *dense(rng.randint(4, 10)), SOFTMAX
+    return batched(rng, layers, "signals", (rng.randint(20, 80), rng.randint(4, 16)), steps=40, goal=1.2)
+
+
+def convolution_1d(rng: Random) -> Workload:
+    layers = conv1d(rng.randint(12, 48), rng.randint(24, 80), rng.choice([3, 5, 7]), classes=rng.randint(4, 10))
+    return batched(rng, layers, "signals", (rng.randint(60, 200), rng.randint(4, 16)), steps=50, goal=1.0)
+
+
+def residual(rng: Random) -> Workload:
+    filters = rng.randint(6, 14)
+    layers = resnet(*(filters * 2**stage for stage in range(rng.randint(2, 3))))
+    return batched(rng, layers, "fashion", IMAGE, steps=12, goal=2.2)
+
+
+def own_layers(rng: Random) -> Workload:
+    hidden = [rng.randrange(24, 161, 2) for _ in range(rng.randint(2, 4))]
+    layers = dense(*hidden, 1, between=(rng.choice(["Mish", "Softsign", "GLU"]),))
+    return batched(rng, layers, "random", (rng.randint(8, 64),), steps=400, goal=0.08, loss="Quantile")
+
+
+def dense_layers(rng: Random) -> Workload:
+    hidden = [rng.randint(32, 400) for _ in range(rng.randint(1, 4))]
+    layers = *dense(*hidden, rng.randint(4, 20), between=rng.choice([RELU, TANH])), SOFTMAX
+    return batched(rng, layers, "random", (rng.randint(16, 300),), steps=200, goal=1.0)
+
+
+def convolutional(rng: Random) -> Workload:
+    body = conv_pool(rng.randint(6, 24), rng.randint(12, 48), size=rng.choice([3, 5]))
+    return batched(rng, (*body, *dense(rng.randint(32, 128), 10), SOFTMAX), "fashion", IMAGE, steps=50, goal=1.2)
+
+
+FAMILIES = {
+    "transformer": transformer,
+    "recurrent": recurrent,
+    "conv1d": convolution_1d,
+    "residual": residual,
+    "own": own_layers,
+    "dense": dense_layers,
+    "conv2d": convolutional,
+}
+DRAWN = {f"{name}-{each}": draw(Random(f"{SEED} {name} {each}")) for name, draw in FAMILIES.items() for each in "ab"}
