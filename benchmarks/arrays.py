@@ -25,6 +25,8 @@ def training_data(workload: Workload) -> tuple[np.ndarray, np.ndarray]:
 
     (x, y), _ = load_fashion_mnist() if "fashion" in workload.data else load_mnist()
     x, y = x[: workload.rows], y[: workload.rows].astype(np.int64)
+    if workload.data == "halved-fashion":
+        x = x[:, ::2, ::2]
     if workload.data == "tinted-fashion":
         rng = np.random.default_rng(0)
         x = np.pad(x, [(0, 0), (2, 2), (2, 2), (0, 0)]) * rng.uniform(0.5, 1, (len(x), 1, 1, 3))

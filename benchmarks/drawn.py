@@ -33,7 +33,7 @@ def convolution_1d(rng: Random) -> Workload:
 def residual(rng: Random) -> Workload:
     filters = rng.randint(6, 14)
     layers = resnet(*(filters * 2**stage for stage in range(rng.randint(2, 3))))
-    return batched(rng, layers, "fashion", IMAGE, steps=12, goal=2.2)
+    return batched(rng, layers, "halved-fashion", (14, 14, 1), steps=40, goal=2.0)
 
 
 def own_layers(rng: Random) -> Workload:

@@ -63,8 +63,11 @@ class Recurrent(nn.Module):
         for weight in (self.cell.weight_ih_l0, self.cell.weight_hh_l0):
             blocks = torch.from_numpy(initial_weight(*weight.T.shape)).T.split(units)
             weight.data.copy_(torch.cat([blocks[index] for index in order]))
+        nn.init.zeros_(self.cell.bias_ih_l0)
         nn.init.zeros_(self.cell.bias_hh_l0)
-        nn.init.zeros_(self.cell.bias_ih_l0).data[units : 2 * units] = name == "LSTM"  # its forget gate starts open
+        if name == "LSTM":  # elsewhere it has one bias, in which the forget gate starts open
+            self.cell.bias_hh_l0.requires_grad = False
+            self.cell.bias_ih_l0.data[units : 2 * units] = 1
 
     def forward(self, x: Tensor) -> Tensor:
         outputs = self.cell(x)[0]
