@@ -19,7 +19,7 @@ from worker import Case, request
 
 ALWAYS_TIMED = (*MINIDL, TORCH)  # every ratio rests on these, so they are never cut short
 HOPELESS = 2.0  # any other peer is not timed again once it is this far behind the best peer
-PATIENCE = 15.0  # and is given up if its first epoch, with compilation, takes more seconds than this
+PATIENCE = 10.0  # and is given up if its first epoch, with compilation, takes more seconds than this
 SETTLE = 0.1  # seconds for the last contestant's threads to stop spinning
 # For the peers. glibc otherwise returns large arrays to the system and faults them in again, which can double a time.
 KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": "4000000000", "MALLOC_MMAP_THRESHOLD_": "2000000000"}

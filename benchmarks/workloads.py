@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
-# A layer is its class name, in minidl or frameworks/own_layers.py, and its arguments. Conv2D's are filters, kernel
+# A layer is its class name, in minidl or frameworks/minidl_layers.py, and its arguments. Conv2D's are filters, kernel
 # size, stride and padding; a recurrent layer's are units and whether to return sequences. Attention is causal.
 Layer = tuple[Any, ...]
 

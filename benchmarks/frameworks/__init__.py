@@ -43,4 +43,4 @@ FRAMEWORKS = {
 
 
 class Unsupported(Exception):
-    """The framework cannot express this workload."""
+    """The framework cannot express this workload, or is of no use for it."""

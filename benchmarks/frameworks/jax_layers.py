@@ -98,9 +98,8 @@ def apply(layer: Layer, weights: Any, x: Array, this_pass: Pass) -> Array:
         case ("Dense", _):
             return linear(weights, x)
         case ("Conv1D", _, _):
-            return (
-                lax.conv_general_dilated(x, weights[0], (1,), "VALID", None, None, ("NWC", "WIO", "NWC")) + weights[1]
-            )
+            axes = ("NWC", "WIO", "NWC")
+            return lax.conv_general_dilated(x, weights[0], (1,), "VALID", None, None, axes) + weights[1]
         case ("Conv2D", _, _, stride, padding):
             axes, sides = ("NHWC", "HWIO", "NHWC"), padding if isinstance(padding, str) else [(padding, padding)] * 2
             return lax.conv_general_dilated(x, weights[0], (stride, stride), sides, None, None, axes) + weights[1]

@@ -96,6 +96,8 @@ class ScanTrainer(Trainer):
     def __init__(self, workload: Workload, x: np.ndarray, y: np.ndarray) -> None:
         if workload.batch >= len(x):
             raise Unsupported("an epoch of one step has no loop to compile")
+        if any(layer[0].startswith("Conv") for layer in workload.layers):
+            raise Unsupported("convolutions are many times slower inside lax.scan than outside it")
         super().__init__(workload, x, y)
 
     def train(self, batches: Array) -> None:

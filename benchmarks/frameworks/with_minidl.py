@@ -7,12 +7,12 @@ from arrays import initial_weight
 from workloads import Layer, Recipe, Workload
 
 import minidl
-from frameworks import own_layers
+from frameworks import minidl_layers
 from minidl.data import load_mnist
 
 
 def named(name: str) -> type:
-    return getattr(own_layers, name, None) or getattr(minidl, name)
+    return getattr(minidl_layers, name, None) or getattr(minidl, name)
 
 
 def make_layer(layer: Layer) -> minidl.Layer:

@@ -1,0 +1,39 @@
+"""The benchmarks give every framework the same work, and a partial run keeps the other tables."""
+
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def benchmarks_on_the_path(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+
+
+@pytest.mark.parametrize("peer", ["torch", "jax"])
+@pytest.mark.parametrize("name", ["gpt-tiny", "lstm", "gru", "conv1d", "own"])
+def test_a_peer_takes_the_same_steps(name, peer, monkeypatch):
+    pytest.importorskip(peer)
+    monkeypatch.setenv("MINIDL_BACKEND", "numpy")
+    workload = replace(import_module("architectures").ARCHITECTURES[name], rows=4, optimizer="SGD", lr=0.1)
+    if workload.data == "shakespeare":
+        x, y = np.random.default_rng(0).integers(65, size=(2, 4, *workload.shape))
+    else:
+        x, y = import_module("arrays").training_data(workload)
+    ours, theirs = (import_module(f"frameworks.with_{each}").Trainer(workload, x, y) for each in ("minidl", peer))
+    before = ours.predict(x)
+    for trainer in (ours, theirs) * 2:
+        trainer.epoch()
+    change = np.abs(ours.predict(x) - before).max()
+    np.testing.assert_allclose(theirs.predict(x), ours.predict(x), rtol=0, atol=change / 100)
+
+
+def test_publishing_a_section_leaves_the_others(tmp_path):
+    report, page = import_module("report"), tmp_path / "results.md"
+    first, last = (f"## {report.TITLES[name]}\n\n" for name in ("architectures", "startup"))
+    for section in (last + "kept", first + "old", first + "new"):
+        report.publish(page, section)
+    assert page.read_text(encoding="utf-8") == f"{report.HEADING}\n\n{first}new\n\n{last}kept\n"
