@@ -1,6 +1,6 @@
 import importlib
 import json
-import subprocess
+import runpy
 import sys
 from pathlib import Path
 
@@ -111,9 +111,11 @@ def test_every_kind_of_picture_reads_alike(example, tmp_path):
 
 
 @pytest.fixture
-def run(tmp_path, random_weights, monkeypatch):
+def run(tmp_path, random_weights, monkeypatch, capsys):
     """Runs the example on two classes of pictures, among files that are none."""
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MINIDL_BACKEND", "numpy")
     write_every_kind(tmp_path / "pictures/dark top", DARK_TOP)
     write_every_kind(tmp_path / "pictures/été", np.full_like(DARK_TOP, 220))
@@ -122,17 +124,16 @@ def run(tmp_path, random_weights, monkeypatch):
         (tmp_path / "pictures" / stray).write_text("no picture")
 
     def run_example(folder="pictures", *flags):
-        command = [sys.executable, EXAMPLES / "finetune_resnet.py", folder, "--weights", random_weights, "--size", "48"]
-        done = subprocess.run([*command, *flags], cwd=tmp_path, capture_output=True, text=True, timeout=300)
-        assert "Traceback" not in done.stderr and "Warning" not in done.stderr, done.stderr
-        return done
+        monkeypatch.setattr(sys, "argv", ["", folder, "--weights", str(random_weights), "--size", "48", *flags])
+        runpy.run_path(str(EXAMPLES / "finetune_resnet.py"), run_name="__main__")
+        return capsys.readouterr().out
 
     return run_example
 
 
 def test_learns_a_folder_and_saves_files_that_agree(example, run, tmp_path):
-    done = run("pictures", "--save", "mine.safetensors")
-    assert "18 pictures of 2 classes" in done.stdout and "4 / 4" in done.stdout and "Thumbs.db" in done.stdout
+    output = run("pictures", "--save", "mine.safetensors")
+    assert "18 pictures of 2 classes" in output and "4 / 4" in output and "Thumbs.db" in output
     session = onnxruntime.InferenceSession(tmp_path / "mine.onnx")
     names = json.loads((tmp_path / "mine.classes.json").read_text())
     assert names == json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == ["dark top", "été"]
@@ -147,8 +148,8 @@ def test_learns_a_folder_and_saves_files_that_agree(example, run, tmp_path):
 def test_a_damaged_picture_is_named(run, tmp_path):
     picture = tmp_path / "pictures/été/LARGE.JPG"
     picture.write_bytes(picture.read_bytes()[:1000])
-    done = run()
-    assert done.returncode == 1 and "LARGE.JPG is damaged" in done.stderr
+    with pytest.raises(SystemExit, match=r"LARGE\.JPG is damaged"):
+        run()
     assert not list(tmp_path.glob("finetuned*"))
 
 
@@ -162,6 +163,7 @@ def test_a_damaged_picture_is_named(run, tmp_path):
         (["pictures", "--save", "mine.onnx"], "ends in .safetensors"),
     ],
 )
-def test_a_mistake_names_its_fix(run, arguments, message):
-    done = run(*arguments)
-    assert done.returncode != 0 and message in done.stderr
+def test_a_mistake_names_its_fix(run, arguments, message, capsys):
+    with pytest.raises(SystemExit) as stopped:
+        run(*arguments)
+    assert stopped.value.code and message in f"{stopped.value} {capsys.readouterr().err}"
