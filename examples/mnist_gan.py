@@ -31,7 +31,7 @@ def build_judge(seed: int) -> Sequential:
 
 
 if __name__ == "__main__":
-    flags = parse_drawing_flags(__doc__, epochs=5, picture="gan_digits.png")
+    flags = parse_drawing_flags(__doc__, epochs=6, picture="gan_digits.png")
     x, rng = load_digits(flags).x, np.random.default_rng(flags.seed)
     generator, judge, steps = build_generator(flags.seed), build_judge(flags.seed + 1), len(x) // BATCH
     pair = Sequential([generator, judge])

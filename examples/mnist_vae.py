@@ -8,7 +8,7 @@ from common import load_digits, parse_drawing_flags, save_drawings
 
 from minidl import Adam, BinaryCrossEntropy, Context, Dense, Layer, ReLU, Sequential, Sigmoid
 
-CODE, PIXELS = 16, 28 * 28
+CODE, PIXELS = 8, 28 * 28
 
 
 class Sample(Layer):
@@ -24,7 +24,7 @@ class Sample(Layer):
 
 
 if __name__ == "__main__":
-    flags = parse_drawing_flags(__doc__, epochs=15, picture="vae_digits.png")
+    flags = parse_drawing_flags(__doc__, epochs=10, picture="vae_digits.png")
     digits = load_digits(flags)
     x, x_test = digits.x.reshape(-1, PIXELS), digits.x_test.reshape(-1, PIXELS)
 

@@ -89,7 +89,7 @@ def test_network_2_takes_the_overrides(run, tmp_path):
 @pytest.mark.parametrize("name", DRAWING_EXAMPLES)
 def test_draws_ink_where_digits_have_it(run, tmp_path, name):
     imread = pytest.importorskip("matplotlib.image").imread
-    run(name, "--data", SAMPLE, "--epochs", "4", "--picture", "out/digits.png")
+    run(name, "--data", SAMPLE, "--epochs", "1", "--picture", "out/digits.png")
     drawn = 1 - imread(tmp_path / "out/digits.png")[::2, ::2, 0].reshape(10, 28, 10, 28)
     real = load_mnist_sample()[0][0].mean(axis=0)
     assert np.corrcoef(drawn.mean(axis=(0, 2)).ravel(), real.ravel())[0, 1] > 0.7
