@@ -100,6 +100,8 @@ def split(tokens: np.ndarray, name: str) -> list[np.ndarray]:
             f"Scoring on a tenth takes over {10 * WINDOW} characters, but {name} has {len(tokens)}. "
             "Give --text a longer file: 100,000 characters or more learn well."
         )
+    if not tokens.any():
+        raise ValueError(f"There is nothing to predict in {name}, which repeats one character. Give --text another.")
     return np.split(tokens, [len(tokens) * 9 // 10])
 
 

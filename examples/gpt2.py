@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from writing import continuation, parser_for_writing, show
 
 from minidl import GELU, Dense, Embedding, LayerNorm, PositionEmbedding, Residual, SelfAttention, Sequential, Softmax
@@ -77,9 +77,8 @@ def read_config(source: str) -> dict:
 
 def pretrained(source: str) -> Sequential:
     config = read_config(source)
-    weights = read_weights(find(source, "model.safetensors"), config)
-    model = gpt2(config)
-    model.set_weights(weights)
+    file, model = find(source, "model.safetensors"), gpt2(config)
+    model.set_weights(read_weights(file, config))
     return model
 
 
@@ -97,7 +96,7 @@ if __name__ == "__main__":
         if flags.save:
             model.save(flags.save)
             print(f"Saved {flags.save}\n")
-    except (ValueError, OSError, SafetensorError) as error:
+    except Exception as error:  # which is all that tokenizers raises for a damaged file
         raise SystemExit(f"error: {error}") from None
 
     end_of_text = config["eos_token_id"]  # which also stands before a text's first token

@@ -78,6 +78,8 @@ class Parameter:
 
     def conform(self, dtype: DTypeLike) -> None:
         """Make the value and the gradient, which users may have assigned, plain arrays of this dtype."""
+        if self.grad.dtype != dtype and not self.grad.any():
+            self.grad = np.zeros(self.grad.shape, dtype)  # unlike a cast, this takes no memory until it is written
         self.value, self.grad = (np.require(array, dtype, ["C", "A", "W", "E"]) for array in (self.value, self.grad))
         if self.value.shape != self.grad.shape:
             raise ValueError(f"A parameter of shape {self.grad.shape} was given a value of shape {self.value.shape}.")
