@@ -31,6 +31,7 @@ WINDOW, BATCH_SIZE, STEPS_PER_REPORT = 64, 12, 200
 MANUAL = Path(__file__).resolve().parents[1] / "docs"
 
 
+# --8<-- [start:models]
 def gpt(characters: int, seed: int) -> Sequential:
     def dense(units: int) -> Dense:
         return Dense(units, weight_init="small_normal")
@@ -51,6 +52,9 @@ def lstm(characters: int, seed: int) -> Sequential:
     return Sequential(
         [Embedding(characters, 64), LSTM(256, return_sequences=True), Dense(characters), Softmax()], seed=seed
     )
+
+
+# --8<-- [end:models]
 
 
 class WarmCosine(Schedule):

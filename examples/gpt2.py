@@ -27,6 +27,7 @@ STANDARD = {
 BLOCK = ["ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj"]
 
 
+# --8<-- [start:model]
 def gpt2(config: dict) -> Sequential:
     tokens, width, window, eps = (config[key] for key in ("vocab_size", "n_embd", "n_positions", "layer_norm_epsilon"))
 
@@ -41,6 +42,9 @@ def gpt2(config: dict) -> Sequential:
         [Embedding(tokens, width), PositionEmbedding(window), *blocks, LayerNorm(eps=eps), Dense(tokens), Softmax()],
         input_shape=(window,),
     )
+
+
+# --8<-- [end:model]
 
 
 def read_weights(file: Path, config: dict) -> list[np.ndarray]:
