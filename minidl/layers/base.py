@@ -68,7 +68,7 @@ class Layer(Configurable):
     def __setattr__(self, name: str, value: Any) -> None:
         if is_ours(type(self)) and isinstance(vars(self).get(name), Parameter) and not isinstance(value, Parameter):
             raise ValueError(f"{name} is a Parameter. To give it other numbers, assign to {name}.value.")
-        if isinstance(value, Parameter) and self.dtype is not None:
+        if isinstance(value, Parameter) and self.built and self.dtype is not None:
             value.conform(self.dtype)
         super().__setattr__(name, real(name, value) if name == "lr_scale" else value)
         if name == "lr_scale":

@@ -49,7 +49,7 @@ def _routed(written: Pass, owner: type) -> Pass:
         cls = type(layer)
         if call is not None and call.layer is layer:  # through super()
             return run(layer, x, ctx) if is_derived else call.inner(layer, run, cls._written_backward, x, ctx)
-        if call is not None and not layer.built:
+        if call is not None and not layer.built and ctx._made_for != id(layer):
             return inner.run(layer, x, ctx)
         passes = (functools.partial(_start, run), cls.backward) if is_derived else (run, cls._written_backward)
         if call is not None:
