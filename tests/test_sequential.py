@@ -160,6 +160,13 @@ def test_weights_are_copies_in_keras_order():
     assert not model.get_weights()[-1].any()
 
 
+def test_a_models_own_arrays_may_be_swapped():
+    model = md.Sequential([md.Dense(2), md.Dense(2)], input_shape=2)
+    before, live = model.get_weights(), [parameter.value for parameter in model.parameters()]
+    model.set_weights(live[2:] + live[:2])
+    assert all(map(np.array_equal, model.get_weights(), before[2:] + before[:2]))
+
+
 def test_eight_threads_predict_at_once_even_the_first_time():
     def model():
         layers = [md.Conv2D(4, 3), md.ReLU(), md.MaxPool2D(2), md.Flatten(), md.Dropout(0.5), md.Dense(3)]

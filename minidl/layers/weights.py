@@ -28,7 +28,9 @@ def write(model: Chain, arrays: Iterable[ArrayLike]) -> None:
         )
     for i, array in enumerate(given):
         validation.finite_range(f"arrays[{i}]", np.atleast_1d(array), model.dtype)
-    for parameter, array in zip(parameters, [array.copy() for array in given], strict=True):
+    # An array that is one of the model's own could be overwritten before it is read.
+    given = [a.copy() if any(np.may_share_memory(a, each.value) for each in parameters) else a for a in given]
+    for parameter, array in zip(parameters, given, strict=True):
         parameter.write(array)
     for layer in model.walk():
         if isinstance(layer, BatchNorm | Standardize):

@@ -55,6 +55,14 @@ def test_random_weights_give_the_logits_of_transformers(imported, tmp_path, back
     assert_logits_match_transformers(imported("gpt2").pretrained(str(tmp_path)), tmp_path, batches, 1e-4)
 
 
+def test_float16_weights_are_read(imported, tmp_path):
+    write_random_gpt2(tmp_path)
+    exact, file = imported("gpt2").pretrained(str(tmp_path)), tmp_path / "model.safetensors"
+    save_file({name: array.astype(np.float16) for name, array in load_file(file).items()}, file)
+    for got, wanted in zip(imported("gpt2").pretrained(str(tmp_path)).get_weights(), exact.get_weights(), strict=True):
+        np.testing.assert_array_equal(got, wanted.astype(np.float16))
+
+
 @pytest.fixture(scope="module")
 def published():
     """The name of the real model. Skips the test if it cannot be downloaded, or has nothing to be compared with."""
