@@ -1,14 +1,13 @@
 """NumPy's functions that make, move and join arrays, on symbols. Importing this fills in all the rules."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_index
 from numpy.lib.stride_tricks import sliding_window_view
 
-from minidl.fast import reductions  # noqa: F401  (for its rules)
+from minidl.fast import contractions, reductions  # noqa: F401  (for their rules)
 from minidl.fast.indexing import converted, gathered
 from minidl.fast.memory import FLOAT
 from minidl.fast.symbols import RULES, Symbol, TraceError, held_as, tape_of
@@ -156,33 +155,6 @@ def _repeat(x: Any, repeats: Any, axis: int | None = None) -> Any:
     return spread.copy().reshape(*x.shape[: after - 1], x.shape[axis] * repeats, *x.shape[after:])
 
 
-def _tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
-    a, b = map(tape_of(a, b).symbol, (a, b))
-    of_a, of_b = (range(a.ndim - axes, a.ndim), range(axes)) if isinstance(axes, int) else axes
-    count = len(normalize_axis_tuple(of_a, a.ndim))
-    a, b = np.moveaxis(a, of_a, range(a.ndim - count, a.ndim)), np.moveaxis(b, of_b, range(count))
-    left, shared, right = a.shape[: a.ndim - count], b.shape[:count], b.shape[count:]
-    if a.shape != left + shared:
-        raise ValueError(f"Cannot sum over axes of sizes {a.shape[len(left) :]} and {shared}.")
-    rows, depth, width = map(math.prod, (left, shared, right))
-    return (a.reshape(rows, depth) @ b.reshape(depth, width)).reshape(left + right).copy()
-
-
-def _dot(a: Any, b: Any) -> Any:
-    if not (np.ndim(a) and np.ndim(b)):
-        return np.multiply(a, b)
-    return np.matmul(a, b) if np.ndim(b) <= 2 else _tensordot(a, b, (-1, -2))
-
-
-def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    is_vector = x.ndim == 1 or (axis is not None and np.size(axis) == 1)
-    if ord is None or ord == (2 if is_vector else "fro"):
-        return np.sqrt(np.square(x.astype(FLOAT)).sum(axis, keepdims=keepdims))
-    if not is_vector or ord not in (1, np.inf):
-        return NotImplemented
-    return getattr(abs(x.astype(FLOAT)), "sum" if ord == 1 else "max")(axis, keepdims=keepdims)
-
-
 def _diff(x: Any, *, axis: int = -1) -> Any:
     before = (slice(None),) * normalize_axis_index(axis, x.ndim)
     return (np.not_equal if x.dtype == bool else np.subtract)(x[(*before, slice(1, None))], x[(*before, slice(-1))])
@@ -228,10 +200,6 @@ RULES.update({
     np.round: _round,
     np.around: _round,
     np.diff: _diff,
-    np.dot: _dot,
-    np.tensordot: _tensordot,
-    np.outer: lambda a, b: np.ravel(a)[:, None] * np.ravel(b),
-    np.linalg.norm: _norm,
     # The methods that differ from the functions of their names.
     "reshape": lambda x, *sizes: _reshape(x, sizes[0] if len(sizes) == 1 else sizes),
     "transpose": _viewing(np.ndarray.transpose),

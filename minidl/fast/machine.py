@@ -61,7 +61,7 @@ def _run_kernel(_: Any, number: Any, words: Any, bases: Any, part: Any, parts: A
                 if kind == types.int64:
                     arguments.append(b.load(word))
                 else:
-                    arguments.append(b.inttoptr(v.emit_address(b, word, bases), context.get_value_type(kind)))
+                    arguments.append(b.inttoptr(v.address.emit(b, word, bases), context.get_value_type(kind)))
             v.emit_call(context, b, compiled(kernel), (*kinds, types.int64, types.int64), arguments + share)
         return context.get_dummy_value()
 
@@ -121,7 +121,7 @@ class _Notice(event.Listener):
 
     def on_start(self, _: Any) -> None:
         if not self.said:
-            print("minidl: compiling kernels for this machine (once; about 10 s)", file=sys.stderr, flush=True)
+            print("minidl: compiling kernels for this machine (once; about 15 s)", file=sys.stderr, flush=True)
         self.said = True
 
     def on_end(self, _: Any) -> None:

@@ -64,6 +64,7 @@ def product(
     # For a few rows, checking the weights would take as long as the product. Training keeps them finite.
     is_trusted = (b.place.buffer.slot == ABSOLUTE and b.writable and rows < 128) or a.place.buffer.number == 1
     blocks = -(-depth // min(max(products.BLOCK_VALUES // whole_width, 256), products.MOST_DEPTH))
+    shares_columns = width >= 2 * LANES and rows < (width if depth * width > products.LARGE else min(width, 64))
     arguments = {
         "out_rows": offsets((rows,), (whole_width,)),
         "start": out.tape.symbol(np.zeros(whole_width, np.float32)),
@@ -79,7 +80,7 @@ def product(
         "out_segment": width,
         "b_segment": width,
         "depth_block": -(-depth // (blocks * LANES)) * LANES,
-        "row_unit": products.TALL if rows >= min(width, 64) or width < 2 * LANES else 0,
+        "row_unit": 0 if shares_columns else products.TALL,
         "tallest": products.TALL,
         "every_k": offsets((products.MOST_DEPTH,), (1,)),
         "scratch": _SCRATCH,

@@ -9,10 +9,11 @@ so long as `b` is finite.
 
 from minidl.fast import vectors as v
 from minidl.fast.moves import copy_run
-from minidl.fast.tiles import FLAT_VECTORS, TALL, TALL_VECTORS, run_tile, tile_width
+from minidl.fast.tiles import FLAT_VECTORS, TALL, TALL_VECTORS, add_tile, tile_width
 from minidl.fast.vectors import LANES, Floats, Int, Table, compiled
 
 MOST_DEPTH, BLOCK_VALUES = 512, 100_000  # how much of `b` to work on at a time
+LARGE = 4 * BLOCK_VALUES  # such a `b` is not in the cache
 _PANEL, _STRIP = TALL_VECTORS * LANES, 16  # how many columns of `b`, and rows of `a`, are packed side by side
 # In the scratch memory: the list of k, four tables, a packed strip of `a`, and packed panels of `b`.
 _A_LIVE, _B_LIVE, _A_TABLE, _B_TABLE, _PACKED_A = range(MOST_DEPTH + 64, 6 * MOST_DEPTH, MOST_DEPTH + 64)
@@ -110,6 +111,7 @@ def _multiply(
     # Rows that lie far apart crowd each other out of the cache, so what will be read often is packed first.
     packs_a = not all_flat and layout == ALONG_M and right - left > _PANEL and rows >= 64
     packs_b = not all_flat and segments == 1 and right - left > 8 * LANES and bottom - top >= 12 * TALL
+    is_far = depth * width > LARGE and segments == 1 and not skips
     lists, strip, columns = v.table(scratch), v.at(scratch, _PACKED_A), BLOCK_VALUES // (depth_block * _PANEL) * _PANEL
     for k in range(depth_block if packs_a or packs_b else 0):
         lists[_A_TABLE + k], lists[_B_TABLE + k] = k * _STRIP, k * _PANEL
@@ -119,6 +121,9 @@ def _multiply(
         while low < right:
             high = right if right - low < columns + 2 * _PANEL else low + columns
             m, n, panel = top, low, v.at(scratch, _PACKED_B)
+            for k in range(first, first + count) if is_far else range(0):
+                for i in range(low, high, 16):  # along the rows, which memory delivers much faster than columns
+                    v.prefetch(b, b_rows[k] + i)
             while packs_b and n < high:
                 taken = tile_width(high - n, _PANEL)
                 _pack(panel, _PANEL, v.at(b, n), v.at(b_rows, first), count, taken)
@@ -144,11 +149,11 @@ def _multiply(
                     n, panel = low, v.at(scratch, _PACKED_B)
                     while n < high:
                         taken, shift = tile_width(high - n, widest), segment * out_segment + n
-                        arguments = (
+                        add_tile(
+                            first_tile + ((taken + LANES - 1) // LANES if taken >= LANES else 0),
                             v.at(out, shift), v.at(out_rows, m), v.at(start, shift), start_moves, x, x_rows, x_columns,
                             panel if packs_b else v.at(b, segment * b_segment + n), y_rows, live, terms, height, taken,
                         )  # fmt: skip
-                        run_tile(first_tile + ((taken + LANES - 1) // LANES if taken >= LANES else 0), arguments)
                         n, panel = n + taken, v.at(panel, count * _PANEL)
                 m += height
             low = high

@@ -1,56 +1,58 @@
-"""The innermost loop of every product: a tile of the result, summed in registers."""
+"""The innermost loop of every product: a tile of the result, summed in registers.
+
+It is written as LLVM instructions, with Python's loops spelling out each register, because numba would take
+several seconds over that for all the tiles' sizes.
+"""
 
 from typing import Any
 
+from numba.core import cgutils
+
 from minidl.fast import vectors as v
-from minidl.fast.vectors import LANES, REGISTERS, Floats, Int, Table, compiled
+from minidl.fast.vectors import INT64, LANES, REGISTERS, Floats, Int, Table, compiled
 
 #: A tall tile is TALL rows by up to 3 vectors, which fills the registers. A flat one is one row.
 TALL, TALL_VECTORS, FLAT_VECTORS = REGISTERS // 4, 3, 8
+#: Each tile's height, and its vectors, of which the last may overlap the one before. 0 is less than one vector.
+SIZES = [(TALL, n) for n in range(TALL_VECTORS + 1)] + [(1, n) for n in range(FLAT_VECTORS + 1)]
 
 
-def _tile(height: int, count: int) -> Any:
-    """For a tile of `count` vectors, of which the last may overlap the one before; or of less than one, if 0."""
-    vectors, is_narrow = max(count, 1), count == 0
+@v.instruction
+def add_tile(
+    ir: Any, size: Int, out: Floats, out_rows: Table, start: Floats, start_moves: Int, a: Floats, a_rows: Table,
+    a_columns: Table, b: Floats, b_rows: Table, live: Table, terms: Int, rows: Int, width: Int,
+) -> None:  # fmt: skip
+    """`out = start + a @ b` for a tile of `SIZES[size]`. A flat one takes its k from `live`, a tall one in turn."""
 
-    @compiled
-    def tile(
-        out: Floats, out_rows: Table, start: Floats, start_moves: Int, a: Floats, a_rows: Table,
-        a_columns: Table, b: Floats, b_rows: Table, live: Table, terms: Int, rows: Int, width: Int,
-    ) -> None:  # fmt: skip
-        sums, right, last = v.registers(), v.registers(), 0 if is_narrow else width - LANES
-        for i in range(height * vectors):
-            sums[i] = v.splat(0.0)
-        index = 0
-        while index < terms:
-            k, index = live[index] if height == 1 else index, index + 1  # a tall tile is given shortened tables
-            column, b_row = v.at(a, a_columns[k]), v.at(b, b_rows[k])
-            for j in range(vectors - 1):
-                right[j] = v.load(b_row, j * LANES)
-            right[vectors - 1] = v.load_some(b_row, 0, width) if is_narrow else v.load(b_row, last)
-            for i in range(height):
-                left = v.splat(column[a_rows[min(i, rows - 1)]])
-                for j in range(vectors):
-                    sums[i * vectors + j] = v.multiply_add(left, right[j], sums[i * vectors + j])
-        # Every load comes before any store, since vectors may overlap and rows may repeat.
-        for i in range(height):
-            source = v.at(start, out_rows[min(i, rows - 1)] * start_moves)
-            for j in range(vectors):
-                at = j * LANES if j < vectors - 1 else last
-                before = v.load_some(source, 0, width) if is_narrow else v.load(source, at)
-                sums[i * vectors + j] = v.add(sums[i * vectors + j], before)
-        for i in range(height):
-            target = v.at(out, out_rows[min(i, rows - 1)])
-            for j in range(vectors):
-                if is_narrow:
-                    v.store_some(target, 0, width, sums[i])
-                else:
-                    v.store(target, j * LANES if j < vectors - 1 else last, sums[i * vectors + j])
+    def row_of(array: Any, table: Any, index: Any, scale: Any = None) -> Any:
+        offset = ir.sext(ir.load(ir.gep(table, [index])), INT64)
+        return ir.gep(array, [ir.mul(offset, scale) if scale else offset])
 
-    return tile
+    def load(row: Any, columns: list[Any]) -> list[Any]:
+        return [v.load.emit(ir, row, at) for at in columns] or [v.load_some.emit(ir, row, INT64(0), width)]
 
-
-run_tile = v.switch([_tile(TALL, n) for n in range(TALL_VECTORS + 1)] + [_tile(1, n) for n in range(FLAT_VECTORS + 1)])
+    for height, vectors in v.cases(ir, size, SIZES):
+        numbers = [ir.select(ir.icmp_signed(">", rows, INT64(i)), INT64(i), INT64(0)) for i in range(height)]
+        columns = [INT64(j * LANES) if j < vectors - 1 else ir.sub(width, INT64(LANES)) for j in range(vectors)]
+        lefts = [row_of(a, a_rows, number) for number in numbers]
+        sums = [[cgutils.alloca_once_value(ir, v.ZEROS) for _ in columns or [0]] for _ in numbers]
+        with v.rolled_loop(ir, terms) as index:
+            k = ir.load(ir.gep(live, [index])) if height == 1 else index
+            right = load(row_of(b, b_rows, k), columns)
+            for left, totals in zip(lefts, sums, strict=True):
+                factor = v.splat.emit(ir, ir.load(row_of(left, a_columns, k)))
+                for vector, total in zip(right, totals, strict=True):
+                    result = v.multiply_add.emit(ir, factor, vector, ir.load(total))
+                    ir.store(v.pinned(ir, result) if height * vectors > REGISTERS // 2 else result, total)
+        # Every load comes before any store, since vectors may overlap, and a missing row repeats the first.
+        befores = [load(row_of(start, out_rows, number, start_moves), columns) for number in numbers]
+        targets = [row_of(out, out_rows, number) for number in numbers]
+        for target, totals, before in zip(targets, sums, befores, strict=True):
+            results = [ir.fadd(ir.load(total), each) for total, each in zip(totals, before, strict=True)]
+            for at, result in zip(columns, results, strict=False):
+                v.store.emit(ir, target, at, result)
+            if not columns:
+                v.store_some.emit(ir, target, INT64(0), width, results[0])
 
 
 @compiled

@@ -3,6 +3,7 @@
 Each function below emits an instruction or two of portable LLVM, which LLVM then maps onto this processor.
 """
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -28,7 +29,7 @@ SLOT_BITS = 24
 
 _I32, INT64 = ir.IntType(32), ir.IntType(64)
 _VECTOR, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_I32, LANES)
-_LANE_NUMBERS, _ZEROS = ir.Constant(_INTS, list(range(LANES))), ir.Constant(_VECTOR, None)
+_LANE_NUMBERS, ZEROS = ir.Constant(_INTS, list(range(LANES))), ir.Constant(_VECTOR, None)
 
 
 class _VectorType(types.Type):
@@ -71,7 +72,9 @@ def instruction(emit: Callable[..., Any]) -> Any:
     def typed(*_: Any) -> Any:
         return gives(*takes), lambda context, b, _, values: emit(b, *values) or context.get_dummy_value()
 
-    return intrinsic(typed)
+    function = intrinsic(typed)
+    function.emit = emit  # for other instructions to use
+    return function
 
 
 def _call(b: Any, name: str, gives: Any, *values: Any) -> Any:
@@ -124,14 +127,12 @@ def words(b: Any, address: Int) -> Words:
     return b.inttoptr(address, INT64.as_pointer())
 
 
-def emit_address(b: Any, word: Words, bases: Words) -> Int:
+@instruction
+def address(b: Any, word: Words, bases: Words) -> Int:
     """An even word is an address. An odd one has the number of a slot in `bases`, and above it an offset."""
     is_relative = b.neg(b.and_(word := b.load(word), INT64(1)))  # all ones, or all zeros
     slot = b.and_(b.lshr(word, INT64(1)), b.and_(is_relative, INT64((1 << SLOT_BITS - 1) - 1)))
     return b.add(b.load(b.gep(bases, [slot])), b.ashr(word, b.and_(is_relative, INT64(SLOT_BITS))))
-
-
-address = instruction(emit_address)
 
 
 @instruction
@@ -153,6 +154,13 @@ def load(b: Any, source: Floats, index: Int) -> Vector:
 @instruction
 def store(b: Any, target: Floats, index: Int, value: Vector) -> None:
     b.store(value, _place(b, target, index), align=4)
+
+
+@instruction
+def prefetch(b: Any, source: Floats, index: Int) -> None:
+    """Start bringing a line into the second-level cache."""
+    place = b.bitcast(b.gep(source, [index]), ir.IntType(8).as_pointer())
+    _call(b, "prefetch.p0", ir.VoidType(), place, _I32(0), _I32(2), _I32(1))
 
 
 def _all_or_some(b: Any, count: Any, has_masks: bool, plain: Callable[[], Any], masked: Callable[[], Any]) -> None:
@@ -179,7 +187,7 @@ def _masked_load(b: Any, source: Any, index: Any, count: Any, others: Any) -> An
 @instruction
 def load_some(b: Any, source: Floats, index: Int, count: Int) -> Vector:
     """The first `count` lanes, and zeros. Memory beyond them is not touched."""
-    return _masked_load(b, source, index, count, _ZEROS)
+    return _masked_load(b, source, index, count, ZEROS)
 
 
 @instruction
@@ -213,7 +221,7 @@ def _unary(emit: Callable[[Any, Any], Any]) -> Any:
 
 
 def _comparison(symbol: str) -> Any:
-    return _binary(lambda b, x, y: b.select(b.fcmp_ordered(symbol, x, y), ir.Constant(_VECTOR, 1.0), _ZEROS))
+    return _binary(lambda b, x, y: b.select(b.fcmp_ordered(symbol, x, y), ir.Constant(_VECTOR, 1.0), ZEROS))
 
 
 def _extreme(symbol: str, either_nan: bool) -> Callable[[Any, Any, Any], Any]:
@@ -237,7 +245,7 @@ sqrt, absolute, floor, rint = (
 greater, greater_equal, equal = (_comparison(symbol) for symbol in (">", ">=", "=="))
 # The first pair passes on a NaN in either argument. The second, a single instruction, only one in the first.
 maximum, minimum, at_least, at_most = (_binary(_extreme(symbol, nan)) for nan in (True, False) for symbol in "><")
-not_equal = _binary(lambda b, x, y: b.select(b.fcmp_unordered("!=", x, y), ir.Constant(_VECTOR, 1.0), _ZEROS))
+not_equal = _binary(lambda b, x, y: b.select(b.fcmp_unordered("!=", x, y), ir.Constant(_VECTOR, 1.0), ZEROS))
 either = _binary(lambda b, x, y: b.bitcast(b.or_(_bits(b, x), _bits(b, y)), _VECTOR))
 # A float's bits as a number are 2**23 * (exponent + 127) plus a fraction: the start of exp and of log.
 bits_of = _unary(lambda b, x: b.sitofp(_bits(b, x), _VECTOR))
@@ -254,7 +262,7 @@ zip_low, zip_high = (
 
 @instruction
 def where(b: Any, test: Vector, x: Vector, y: Vector) -> Vector:
-    return b.select(b.fcmp_unordered("!=", test, _ZEROS), x, y)
+    return b.select(b.fcmp_unordered("!=", test, ZEROS), x, y)
 
 
 @instruction
@@ -276,7 +284,7 @@ lane_sum, lane_maximum = _across_lanes(ir.IRBuilder.fadd), _across_lanes(_extrem
 
 
 def _nonzero(b: Any, x: Any) -> tuple[Any, Any]:
-    mask = b.fcmp_unordered("!=", x, _ZEROS)
+    mask = b.fcmp_unordered("!=", x, ZEROS)
     return mask, b.ctpop(b.zext(b.bitcast(mask, ir.IntType(LANES)), INT64))
 
 
@@ -314,6 +322,23 @@ def atomic_increment(b: Any, counter: Words) -> None:
 def atomic_raise(b: Any, counter: Words, value: Int) -> Int:
     """Raise the counter to at least `value`, and return what it was."""
     return b.atomic_rmw("max", counter, value, "acq_rel")
+
+
+def pinned(b: Any, x: Any) -> Any:
+    """`x`, worked out before any later load. With AVX-512, LLVM would otherwise load ahead until registers spill."""
+    return b.asm(ir.FunctionType(_VECTOR, [_VECTOR]), "", "=v,0,~{memory}", [x], True) if LANES == 16 else x
+
+
+@contextlib.contextmanager
+def rolled_loop(b: Any, count: Any) -> Iterator[Any]:
+    """A loop that gives its index. LLVM may not unroll it, which it would do until registers spill."""
+    with cgutils.for_range(b, count) as loop:
+        yield loop.index
+        last = b.block
+    rule = b.module.add_metadata([ir.MetaDataString(b.module, "llvm.loop.unroll.disable")])
+    mark = ir.MDValue(b.module, [], name=str(len(b.module.metadata)))
+    mark.operands = mark, rule  # LLVM wants a loop's mark to begin with itself
+    last.terminator.set_metadata("llvm.loop", mark)
 
 
 def cases(b: Any, number: Any, choices: Sequence[Any]) -> Iterator[Any]:

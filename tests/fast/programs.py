@@ -105,11 +105,14 @@ def assign(p, x, index, change=None):
     if change:
         x[index] = change(x[index], p.partner(x[index]))
     else:
-        x[index] = p.partner(x[index])
+        value = p.partner(x[index])
+        # Through a mask, NumPy reads what it has just written. Elsewhere, as on a tape, it reads everything first.
+        x[index] = value * 1 if any(isinstance(each, np.ndarray) for each in index) else value
     return x
 
 
 def add_at(p, x, index):
+    x[:0] = 0  # refuses a read-only array, which np.add.at would write to
     np.add.at(x, index, p.partner(x[index]))
     return x
 

@@ -160,6 +160,16 @@ def test_further_functions(function):
     assert_agrees(function, normal(0, 3, 5, 6))
 
 
+@settings(max_examples=80)
+@given(st.lists(st.permutations("abcd"), min_size=2, max_size=4), st.data(), st.sampled_from(["", "..."]))
+def test_einsum(orders, data, dots):
+    *terms, result = ("".join(order[: data.draw(st.integers(0, 4))]) for order in orders)
+    formula = ",".join(dots + term for term in terms) + "->" + dots + "".join(c for c in result if c in "".join(terms))
+    stacks = [data.draw(st.sampled_from([(), (2,), (3, 1)] if dots else [()])) for _ in terms]
+    arrays = [normal(i, *stacks[i], *(2 + "abcd".index(c) for c in term)) for i, term in enumerate(terms)]
+    assert_agrees(lambda *arrays: np.einsum(formula, *arrays), *map(np.asarray, arrays))
+
+
 def into_plain_array(x):
     total = np.zeros(x.shape)
     total += x
@@ -186,6 +196,7 @@ def through_a_doubtful_reshape(x):
         ("plain array", into_plain_array),
         ("np.sort", np.sort),
         ("np.linalg.inv|np.inv", np.linalg.inv),
+        ("np.einsum", lambda x: np.einsum("ii->i", x)),
         ("np.frexp", np.frexp),
         ("np.add.outer", lambda x: np.add.outer(x, x)),
         (r"\.item", lambda x: x.item()),
