@@ -1,5 +1,6 @@
 """The benchmarks give every framework the same work, and a partial run keeps the other tables."""
 
+import sys
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -11,6 +12,9 @@ import pytest
 @pytest.fixture(autouse=True)
 def benchmarks_on_the_path(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    yield
+    if torch := sys.modules.get("torch"):
+        torch.set_flush_denormal(False)  # the benchmark turns it on for the whole thread
 
 
 @pytest.mark.parametrize("peer", ["torch", "jax"])

@@ -239,7 +239,7 @@ class Box(NDArrayOperatorsMixin):
             return OPERATIONS[name](self)
         if getattr(np, name, None) not in OPERATIONS or name == "sort":
             refuse(f"An array's .{name}", "Use NumPy's functions on the array itself")
-        return lambda *args, **kwargs: getattr(np, name)(self, *args, **kwargs)
+        return lambda *args, **kwargs: _operation(getattr(np, name))(self, *args, **kwargs)
 
     def __getitem__(self, index: Any) -> Box:
         return OPERATIONS[operator.getitem](self, index if isinstance(index, tuple) else (index,))

@@ -1,6 +1,7 @@
 """The cross-entropies: losses on probabilities, or on the logits behind them."""
 
 import copy
+import math
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any, ClassVar, Self
@@ -44,9 +45,10 @@ class LogLoss(Loss):
         if probabilities.min() < 0 or probabilities.max() > 1 + 1e-4:
             raise self.not_probabilities("some outputs are not between 0 and 1")
         limits = np.finfo(probabilities.dtype)
-        with np.errstate(over="ignore"):
+        lowest = (limits.minexp - limits.nmant) * math.log(2)  # of the least float, even where that is flushed to 0
+        with np.errstate(over="ignore", divide="ignore"):
             grad = np.maximum(-targets / np.maximum(probabilities, floor), limits.min)
-        return -targets * np.log(np.maximum(probabilities, limits.smallest_subnormal)), grad
+            return -targets * np.maximum(np.log(probabilities), lowest), grad
 
 
 def _weights(name: str, given: Any) -> Any:

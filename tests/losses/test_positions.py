@@ -49,6 +49,16 @@ def test_it_is_pytorchs():
     )
 
 
+def test_a_probability_of_zero_has_a_finite_loss_where_subnormals_are_flushed():
+    torch = pytest.importorskip("torch")
+    torch.set_flush_denormal(True)
+    try:
+        value, _ = md.CrossEntropy()(np.float32([[1, 0]]), [1])
+    finally:
+        torch.set_flush_denormal(False)
+    assert value == pytest.approx(103.279, abs=1e-3)
+
+
 def test_class_weights_may_be_changed_in_place():
     model, data = md.Sequential([md.Softmax()], loss=md.CrossEntropy(class_weight={1: 1})), example((5,), None)
     model.evaluate(*data)
