@@ -35,6 +35,11 @@ def test_a_peer_takes_the_same_steps(name, peer, monkeypatch):
     np.testing.assert_allclose(theirs.predict(x), ours.predict(x), rtol=0, atol=change / 100)
 
 
+def test_the_layers_of_a_user_keep_their_promises():
+    own = import_module("frameworks.minidl_layers")
+    assert all(part.traceable and part.rowwise for part in (own.SiLU, own.Mish, own.GLU, own.Sample, own.Quantile))
+
+
 def test_publishing_a_section_leaves_the_others(tmp_path):
     report, page = import_module("report"), tmp_path / "results.md"
     first, last = (f"## {report.TITLES[name]}\n\n" for name in ("architectures", "startup"))

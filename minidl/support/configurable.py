@@ -27,10 +27,16 @@ def _keeps(cls: type, promise: str) -> bool:
     """Whether a promise was made about this class's mathematics, and not only about a parent's."""
     inherited = {name for base in filter(is_ours, cls.__mro__) for name in vars(base) if callable(getattr(base, name))}
     mathematics = {name for name in inherited - _NO_MATHEMATICS if name == "__call__" or not name.startswith("_")}
-    for base in cls.__mro__:
-        if promise in vars(base) or (not is_ours(base) and mathematics & vars(base).keys()):
-            return promise in vars(base)
-    return False
+    maker = next(base for base in cls.__mro__ if promise in vars(base))
+    newer = cls.__mro__[: cls.__mro__.index(maker)]
+    authors = [base for base in newer if not is_ours(base) and mathematics & vars(base).keys()]
+    # A base class that computes nothing can only have meant the first code that is written under it.
+    is_abstract = not any(mathematics & vars(base).keys() for base in maker.__mro__[:-1] if not _is_protocol(base))
+    return len(authors) <= (is_abstract and not is_ours(maker))
+
+
+def _is_protocol(cls: type) -> bool:
+    return cls is Configurable or (is_ours(cls) and Configurable in cls.__bases__)
 
 
 class Configurable:

@@ -139,6 +139,19 @@ def test_summary_names_the_layer_that_has_not_promised_and_a_subclass_keeps_the_
     assert "Scaled does not say traceable" in last_line_of_summary(classifier(Wide(), Scaled(), input_shape=4), capsys)
 
 
+def test_a_base_class_may_promise_for_the_code_that_is_written_under_it():
+    def forward(self, x, ctx):
+        return x
+
+    promises = {"rowwise": True, "traceable": True}
+    for bases in [(type("Base", (md.Layer,), promises),), (type("Mixin", (), promises), md.Layer)]:
+        first = type("First", bases, {"forward": forward})
+        assert first.rowwise and first.traceable
+        assert not type("Second", (first,), {"forward": forward}).traceable
+    assert not type("Changed", (type("Base", (md.Tanh,), promises),), {"forward": forward}).rowwise
+    assert not type("Changed", (md.layers.activations.ShapeKeeping,), {"forward": forward}).rowwise
+
+
 def helper(x):
     return x * GAIN
 
