@@ -3,12 +3,12 @@
 import copy
 import gc
 import math
-import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from fixtures.memory import traced
 from numpy.lib.stride_tricks import sliding_window_view  # noqa: F401  # for the expressions
 
 from minidl.autodiff import NotDifferentiable, grad, stop_gradient
@@ -225,13 +225,9 @@ def test_a_long_loop_takes_memory_in_proportion():
                 state = np.tanh(state @ mixing.T + row)
             return state.sum()
 
-        tracemalloc.start()
-        found = grad(f)(np.ones((steps, 100)))
-        assert found[-1].all()
-        try:
-            return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
+        with traced() as memory:
+            assert grad(f)(np.ones((steps, 100)))[-1].all()
+        return memory.peak
 
     mixing = np.eye(100) / 2
     assert peak(2500) < 2500 * 10_000  # a copy of the matrix, or of x, for each step would be 80 kB or more

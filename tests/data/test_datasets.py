@@ -6,13 +6,13 @@ import socket
 import subprocess
 import sys
 import threading
-import tracemalloc
 import zipfile
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
+from fixtures.memory import traced
 
 from minidl.data import (
     DownloadError,
@@ -66,13 +66,11 @@ def test_an_integer_dtype_is_refused():
 
 
 def test_the_sample_loads_in_little_more_memory_than_its_result():
-    tracemalloc.start()
-    (x, y), (x_test, y_test) = load_mnist_sample()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    with traced() as memory:
+        (x, y), (x_test, y_test) = load_mnist_sample()
     assert (x.shape, x_test.shape) == ((10_000, 28, 28, 1), (2000, 28, 28, 1))
     assert (x.min(), x.max(), y[0], y_test[0]) == (0, 1, 5, 7)
-    assert peak < x.nbytes + x_test.nbytes + 4_000_000
+    assert memory.peak < x.nbytes + x_test.nbytes + 4_000_000
 
 
 @pytest.mark.skipif(not (FULL_DATA and Path(FULL_DATA, "mnist", FILES[0]).exists()), reason="needs all of MNIST")

@@ -3,11 +3,11 @@ import gzip
 import io
 import lzma
 import struct
-import tracemalloc
 import zipfile
 
 import numpy as np
 import pytest
+from fixtures.memory import traced
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
@@ -31,16 +31,14 @@ def path(tmp_path):
 def read_or_refuse(path, content):
     """Return the array or the refusal, having checked that neither took much memory."""
     path.write_bytes(content)
-    tracemalloc.start()
     try:
-        return read_idx(path)
+        with traced() as memory:
+            return read_idx(path)
     except ValueError as error:
         assert path.name in str(error)
         return error
     finally:
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        assert peak < 4_000_000
+        assert memory.peak < 4_000_000
 
 
 def test_the_bytes_are_those_of_the_format(path):

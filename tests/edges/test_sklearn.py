@@ -1,9 +1,9 @@
 import runpy
 import sys
-import tracemalloc
 
 import numpy as np
 import pytest
+from fixtures.memory import traced
 
 pytest.importorskip("sklearn")
 
@@ -127,11 +127,9 @@ def test_sparse_rows_give_the_model_that_dense_ones_do(kind, method, form):
 def test_sparse_rows_are_never_made_dense_whole():
     x = sparse.random_array((8000, 4000), density=0.001, dtype=np.float32, random_state=0)  # 128 MB if dense
     estimator = Classifier(2, epochs=1).fit(x.tocsr()[:256], np.arange(256) % 2)  # loads the back end
-    tracemalloc.start()
-    labels = estimator.fit(x, np.arange(8000) % 2).predict(x)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert labels.shape == (8000,) and peak < 64_000_000
+    with traced() as memory:
+        labels = estimator.fit(x, np.arange(8000) % 2).predict(x)
+    assert labels.shape == (8000,) and memory.peak < 64_000_000
 
 
 def test_units_make_no_difference():

@@ -5,11 +5,11 @@ import shutil
 import subprocess
 import sys
 import textwrap
-import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pytest
+from fixtures.memory import traced
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import minidl
@@ -198,14 +198,12 @@ def test_only_the_layer_that_mixes_rows_holds_them_all(backend):
     model = Sequential(layers, seed=0, loss=CrossEntropy())
     features = model[:4].predict(x)
     expected = Sequential(layers[5:]).predict(features - features.mean(axis=0))
-    tracemalloc.start()
-    outputs, figures = model.predict(x), model.evaluate(x, y)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    with traced() as memory:
+        outputs, figures = model.predict(x), model.evaluate(x, y)
     np.testing.assert_allclose(outputs, expected, atol=1e-5)
     assert figures["loss"] == pytest.approx(CrossEntropy()(expected, y)[0], rel=1e-5)
     one_chunk_a_core = (os.cpu_count() or 1) * 20e6
-    assert peak < max(4000 * 26 * 26 * 16 * 4 / 2, one_chunk_a_core)  # half of the convolution's whole output
+    assert memory.peak < max(4000 * 26 * 26 * 16 * 4 / 2, one_chunk_a_core)  # half of the convolution's whole output
 
 
 def test_a_loss_that_rewrites_cross_entropy_still_gets_probabilities(backend):

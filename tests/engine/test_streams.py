@@ -1,9 +1,8 @@
 """Sparse rows and streams of batches give what arrays do, and are never held whole."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
+from fixtures.memory import peak_bytes
 from fixtures.models import classifier, fit, snapshot, stateful, table, weights
 
 import minidl as md
@@ -109,21 +108,12 @@ def test_a_stream_of_tables_is_matched_by_name():
     np.testing.assert_array_equal(named.predict(iter([frame.iloc[:, ::-1].assign(label=Y)])), plain.predict(X))
 
 
-def peak_of(call):
-    tracemalloc.start()
-    try:
-        call()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-
-
 def test_neither_a_stream_nor_a_language_models_outputs_are_held_whole():
     ids = np.random.default_rng(0).integers(500, size=(16, 32))
     model = md.Sequential([md.Embedding(500, 4), md.Flatten(), md.Dense(32), md.Reshape((32, 1))], seed=0)
     model = md.Sequential([model, Spread(), md.Softmax()], loss=md.CrossEntropy(), optimizer=md.SGD())
     model.fit([(ids, ids)], verbose=False)
-    assert peak_of(lambda: model.fit(((ids, ids) for _ in range(100)), verbose=False)) < 20 * 16 * 32 * 500 * 4
+    assert peak_bytes(lambda: model.fit(((ids, ids) for _ in range(100)), verbose=False)) < 20 * 16 * 32 * 500 * 4
 
 
 class Spread(md.Layer):
@@ -151,7 +141,7 @@ def test_sparse_rows_are_checked_and_never_made_dense():
     sparse = pytest.importorskip("scipy.sparse")
     x, y = sparse.eye(4000, 50_000, format="csr"), np.arange(4000) % 3
     model = classifier()
-    assert peak_of(lambda: (fit(model, (x, y), batch_size=64), model.predict(x))) < 4000 * 50_000 * 4 / 4
+    assert peak_bytes(lambda: (fit(model, (x, y), batch_size=64), model.predict(x))) < 4000 * 50_000 * 4 / 4
     x.data[7] = np.nan
     with pytest.raises(ValueError, match=r"x\[7, 7\] is nan"):
         model.predict(x)

@@ -4,7 +4,7 @@ import types
 
 import numpy as np
 import pytest
-from fixtures.models import classifier, fit, table
+from fixtures.models import Sample, classifier, fit, table
 
 import minidl as md
 
@@ -34,15 +34,6 @@ def on_both_back_ends(monkeypatch, run):
         monkeypatch.setenv("MINIDL_BACKEND", backend)
         results.append(run())
     np.testing.assert_allclose(*results, atol=1e-4)
-
-
-class Sample(md.Layer):
-    rowwise = traceable = True
-
-    def forward(self, x, ctx):
-        mean, log_var = np.split(x, 2, axis=1)
-        ctx.add_loss((mean**2 + np.exp(log_var) - 1 - log_var).sum(axis=1) / 2)
-        return mean + np.exp(log_var / 2) * ctx.normal(mean.shape)
 
 
 class Adagrad(md.Optimizer):

@@ -4,11 +4,11 @@ import copy
 import math
 import os
 import random
-import tracemalloc
 
 import numpy as np
 import programs
 import pytest
+from fixtures.memory import peak_bytes
 from hypothesis import event, given, reject, settings
 from hypothesis import strategies as st
 
@@ -286,11 +286,7 @@ def test_a_long_loop_takes_memory_in_proportion():
                 states.append(np.tanh(new) * gate)
             return np.stack(states, axis=1)
 
-        tracemalloc.start()
-        kernels_of(loop, (8, steps, 16), (32, 32))
-        most = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return most
+        return peak_bytes(lambda: kernels_of(loop, (8, steps, 16), (32, 32)))
 
     peak(2)
     assert peak(400) < min(5 * peak(100), 400 * 20_000)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from fixtures.models import Sample
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from strategies import LAYERS, LOSSES, assert_close, both_passes, cases_of, loss_cases
@@ -92,15 +93,6 @@ class Wrapped(md.Layer):
         for layer in self.layers:
             x = layer(x, ctx)
         return x
-
-
-class Sample(md.Layer):
-    rowwise = traceable = True
-
-    def forward(self, x, ctx):
-        mean, log_var = np.split(x, 2, axis=1)
-        ctx.add_loss((mean**2 + np.exp(log_var) - 1 - log_var).sum(axis=1) / 2)
-        return mean + np.exp(log_var / 2) * ctx.normal(mean.shape)
 
 
 def test_trains_as_its_built_in_twin(backend):

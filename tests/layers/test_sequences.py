@@ -2,10 +2,10 @@
 
 import contextlib
 import io
-import tracemalloc
 
 import numpy as np
 import pytest
+from fixtures.memory import peak_bytes
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from strategies import LAYERS, cases_of, in_float32, sandwiched
@@ -201,15 +201,6 @@ def test_models_with_several_inputs_or_padding_are_compiled(backend):
     middle = [md.PositionEmbedding(4), md.SelfAttention(1, causal=True), Conv1D(2, 3, stride=2, padding="same")]
     last = Parallel([LSTM(2), md.GlobalAvgPool1D()])
     assert_compiled(Sequential([Embedding(4, 2, padding=0), *middle, md.MaxPool1D(2), last]), np.array([[0, 1, 2, 3]]))
-
-
-def peak_bytes(action):
-    tracemalloc.start()
-    try:
-        action()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("kind", [RNN, GRU, LSTM])

@@ -8,13 +8,13 @@ import pickle
 import signal
 import subprocess
 import sys
-import tracemalloc
 import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
+from fixtures.memory import traced
 from fixtures.models import classifier, snapshot
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -34,13 +34,11 @@ def opened(tmp_path_factory):
 
     def load(content):
         path.write_bytes(content)
-        tracemalloc.start()
         try:
-            return md.load(path)
+            with traced() as memory:
+                return md.load(path)
         finally:
-            peak = tracemalloc.get_traced_memory()[1]
-            tracemalloc.stop()
-            assert peak < 20e6
+            assert memory.peak < 20e6
 
     return load
 

@@ -5,11 +5,11 @@ import signal
 import subprocess
 import sys
 import threading
-import tracemalloc
 import warnings
 
 import numpy as np
 import pytest
+from fixtures.memory import traced
 from fixtures.models import classifier, fit, snapshot, stateful, table, weights
 
 import minidl as md
@@ -289,14 +289,10 @@ def test_a_memory_map_is_never_copied(dtype, batch_size, tmp_path):
     x, y = np.load(tmp_path / "x.npy", mmap_mode="r"), np.arange(rows) % 3
     model = md.Sequential([md.Standardize(), classifier()], loss=md.CrossEntropy(), optimizer=md.SGD())
     fit(model, (x[:64], y[:64]))
-    tracemalloc.start()
-    try:
+    with traced() as memory:
         fit(model, (x, y), batch_size=batch_size, validation_split=0.1)
         model.evaluate(x, y), model.predict(x)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < x.nbytes / 2
+    assert memory.peak < x.nbytes / 2
 
 
 SHOW = """
