@@ -9,7 +9,7 @@ import numpy as np
 
 from minidl.engine.model import Model
 from minidl.storage.objects import Tensors
-from minidl.storage.whole_model import Saved, describe, rebuild
+from minidl.storage.whole_model import Saved, describe, describe_additions, rebuild
 from minidl.support.files import NotHereError, write_atomically
 
 FORMAT_VERSION = 2
@@ -26,9 +26,11 @@ def checked_description(saved: Saved) -> tuple[str, Tensors]:
     description, tensors = describe(saved)
     try:
         text = json.dumps(description, allow_nan=False)
-        rebuild(json.loads(text), dict(tensors), Model)
+        rebuilt = rebuild(json.loads(text), dict(tensors), Model)
     except Exception as error:
         raise ValueError(f"The model was not saved, because its file would not load: {error}") from error
+    if additions := describe_additions(saved.model, rebuilt.model, tensors):
+        text = json.dumps(description | {"additions": additions})
     return text, tensors
 
 

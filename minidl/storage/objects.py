@@ -15,18 +15,9 @@ MAX_DEPTH = 100  # of nested JSON values; a container of layers takes three
 MAX_OBJECTS = 10_000
 #: Attributes that minidl keeps on a user's object, and saves or makes again by other means.
 MANAGED = {
-    "_arguments",
-    "is_slice",
+    "_arguments", "_packed", "built", "dtype", "history", "is_slice", "lr_scale", "memory", "metrics", "packs",
     "passes_scale_on",
-    "built",
-    "dtype",
-    "lr_scale",
-    "memory",
-    "packs",
-    "_packed",
-    "history",
-    "metrics",
-}
+}  # fmt: skip
 Tensors = dict[str, np.ndarray]
 
 
@@ -60,7 +51,10 @@ class Encoder:
                 return {"slice": [inner(item) for item in (value.start, value.stop, value.step)]}
             case dict():
                 return {"dict": [[inner(key), inner(_lasting(key, item))] for key, item in value.items()]}
-            case np.ndarray() if _is_plain(np.asarray(value)):
+            case np.ndarray() if _is_text(value):
+                letters = np.array(value, str)[..., None].copy().view(np.uint32)
+                return {"text": inner(letters), "as_objects": value.dtype == object}
+            case np.ndarray() if is_plain(np.asarray(value)):
                 name = f"arrays.{len(self.tensors)}"
                 self.tensors[name] = value
                 return {"array": name}
@@ -84,7 +78,7 @@ class Encoder:
         return {
             name: self.encode(value, name)
             for name, value in vars(owner).items()
-            if name not in MANAGED and _is_plain(value)  # the rest is for __init__ and build to make again
+            if name not in MANAGED and is_plain(value)  # the rest is for __init__ and build to make again
         }
 
     def encode_whole(self, value: Any, where: str) -> dict[str, Any]:
@@ -136,6 +130,9 @@ class Decoder:
                 return {inner(key): inner(item) for key, item in items}
             case {"array": str(name)}:
                 return self.tensors.pop(name)
+            case {"text": letters, "as_objects": bool(as_objects)}:
+                codes = np.ascontiguousarray(inner(letters), np.uint32)
+                return codes.view(f"U{codes.shape[-1]}")[..., 0].astype(object if as_objects else str)
             case {"parameter": array, "trainable": bool(trainable)}:
                 return Parameter(inner(array), trainable=trainable)
             case {"initializer": "zeros"}:
@@ -182,14 +179,18 @@ def _lasting(name: Any, value: Any) -> Any:
     return initializers.zeros if is_initializer and callable(value) else value
 
 
-def _is_plain(value: Any, depth: int = 0) -> bool:
+def is_plain(value: Any, depth: int = 0) -> bool:
     """Whether `value` is only data, and would come back from a file as the type that it is."""
     if type(value) in (list, tuple, dict):
         items = value.items() if isinstance(value, dict) else value
-        return depth < MAX_DEPTH // 2 and all(_is_plain(item, depth + 1) for item in items)
+        return depth < MAX_DEPTH // 2 and all(is_plain(item, depth + 1) for item in items)
     if type(value) is np.ndarray or isinstance(value, np.generic):
-        return value.dtype.kind in "biuf" and value.dtype.itemsize <= 8
+        return (value.dtype.kind in "biuf" and value.dtype.itemsize <= 8) or _is_text(value)
     return value is None or type(value) in (bool, int, float, str)
+
+
+def _is_text(array: Any) -> bool:
+    return array.dtype.kind == "U" or (array.dtype == object and all(isinstance(item, str) for item in array.flat))
 
 
 def _find_class(class_id: str) -> type[Configurable]:

@@ -14,8 +14,8 @@ from minidl.losses import Loss
 from minidl.optimizers import Optimizer, Schedule
 from minidl.optimizers.packing import Memory
 from minidl.storage import limits
-from minidl.storage.objects import Decoder, Encoder, Tensors
-from minidl.support import instance, overrides, real, size_guard, substituted, whole
+from minidl.storage.objects import Decoder, Encoder, Tensors, is_plain
+from minidl.support import instance, is_ours, overrides, real, size_guard, substituted, warn, whole
 
 Json = dict[str, Any]
 Memories = dict[Parameter, Memory]
@@ -60,6 +60,22 @@ def describe(saved: Saved) -> tuple[Json, Tensors]:
     }, tensors
 
 
+def describe_additions(model: Model, rebuilt: Model, tensors: Tensors) -> Json:
+    """The attributes that built-in objects were given later, such as class names: those that `rebuilt` lacks."""
+    additions: Json = {}
+    encoder, twins = Encoder(tensors), _owners(rebuilt)
+    for path, owner in _owners(model).items():
+        for name, value in vars(owner).items() if is_ours(type(owner)) else ():
+            if _is_free(twins[path], name) and is_plain(value):
+                additions.setdefault(path, {})[name] = encoder.encode(value, name)
+            elif _is_free(twins[path], name):
+                warn(
+                    f"{type(owner).__name__}.{name} is not saved: a model file holds numbers, text, arrays, and lists, "
+                    f"tuples and dicts of those, but it is a {type(value).__name__}. Convert it, or use pickle."
+                )
+    return additions
+
+
 def rebuild(described: Json, tensors: Tensors, kind: type[Model]) -> Saved:
     """What `describe` gave these for, provided that its model is a `kind`. The arrays are taken out of `tensors`."""
     stored = sum(array.size for array in tensors.values())
@@ -91,6 +107,12 @@ def _rebuild(described: Json, decoder: Decoder, kind: type[Model]) -> Saved:
     history = {name: [*map(float, decoder.decode(row))] for name, row in described["history"].items()}
     model.set_seen(Seen.from_json(described["seen"]))
     model.note_scales()
+    owners = _owners(model)
+    for path, additions in described.get("additions", {}).items():
+        for name, value in additions.items():
+            if not _is_free(owners[path], name):
+                raise ValueError(f"it would replace the {name} of {type(owners[path]).__name__}")
+            vars(owners[path])[name] = decoder.decode(value)
     if decoder.tensors:
         raise ValueError(f"it has arrays that the model has no place for: {sorted(decoder.tensors)[:5]}")
     return Saved(model, metrics.named(described["metrics"]), history)
@@ -151,6 +173,17 @@ def _layers(model: Layer) -> dict[str, Layer]:
         if isinstance(part, Layer):
             found.setdefault(id(part), (path, part))
     return dict(found.values())
+
+
+def _owners(model: Model) -> dict[str, Any]:
+    """All that a user may have set attributes on."""
+    owners = _layers(model) | {"the loss": model.loss, "the optimizer": model.optimizer}
+    return {path: owner for path, owner in owners.items() if owner is not None}
+
+
+def _is_free(owner: object, name: str) -> bool:
+    """Whether an attribute of this name would take the place of nothing."""
+    return not name.startswith("_") and name not in vars(owner) and getattr(type(owner), name, None) is None
 
 
 def _slots(model: Layer) -> dict[str, Parameter]:
