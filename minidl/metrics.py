@@ -2,7 +2,8 @@
 
 Classes may be given as numbers `(n,)`, as one-hot rows or scores `(n, classes)`, or as the probability of
 class 1 `(n, 1)`. Rows of booleans in `y_pred` mean several labels a row. Masks, images and sequences count by
-position: `(n, ..., classes)` has a class at each, and an array of `y_true`'s shape a yes or no for each value.
+position: `(n, ..., classes)` has a class at each, and an array of `y_true`'s shape a class or a yes or no for each
+value. Rows `(n, k)` of nothing but 0 and 1 are never read as sequences: add an axis, `(n, k, 1)`, if they are.
 """
 
 from collections.abc import Callable, Iterable
@@ -17,7 +18,9 @@ MAX_CLASSES = 10_000  # of a confusion matrix
 
 
 def _by_position(true: np.ndarray, predicted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Arrays of more than two axes with a row for each position."""
+    """Masks, images and sequences with a row for each position."""
+    if true.shape == predicted.shape and true.max() >= 2:  # class numbers, since no one-hot row or label is so large
+        return true.reshape(-1), predicted.reshape(-1)
     if max(true.ndim, predicted.ndim) < 3:
         return true, predicted
     classes = predicted.shape[-1]
@@ -55,7 +58,9 @@ def _classes(true: np.ndarray, predicted: np.ndarray) -> tuple[np.ndarray, np.nd
     count = max(2, true.shape[1], predicted.shape[1])
     true, guessed = (y.argmax(axis=1) if y.shape[1] > 1 else np.rint(y[:, 0]).astype(int) for y in (true, predicted))
     if predicted.dtype.kind == "f" and (predicted[:, 0] % 1).any():  # scores, which may overshoot the labels
-        guessed = guessed.clip(0, max(count - 1, true.max()))
+        guessed = guessed.clip(min(0, true.min()), max(count - 1, true.max()))
+        if true.min() == -1 and (abs(true) == 1).all():  # as for a tanh, with no class between the two
+            guessed = np.where(predicted[:, 0] > 0, 1, -1)
     return true, guessed, max(count, true.max() + 1, guessed.max() + 1)
 
 
@@ -154,9 +159,7 @@ def auc(y_true: ArrayLike, y_pred: ArrayLike) -> float:
     true, scores = _arrays(y_true, y_pred)
     classes = np.arange(max(2, scores.shape[1]))
     if scores.shape[1] > 1 and not _is_multilabel(true, scores) and (scores.min() < 0 or scores.max() > 1):
-        scores = scores - np.logaddexp.reduce(
-            scores, axis=1, keepdims=True, dtype=float
-        )  # logits, as log-probabilities
+        scores = scores - np.logaddexp.reduce(scores, axis=1, keepdims=True, dtype=float)  # logits become log p
     if true.shape[1] == 1:
         if not (known := np.isin(true, classes)).all():
             raise ValueError(

@@ -137,3 +137,15 @@ def test_fit_and_evaluate_give_auc_the_scores(from_logits):
     assert model.evaluate(x, y, loss=loss, metrics=["auc"])["auc"] == 0.75
     history = model.fit(x, y, loss=loss, optimizer=md.SGD(1e-3), metrics=["auc"], validation_data=(x, y), verbose=False)
     assert history["auc"] == history["val_auc"] == [0.75]
+
+
+@pytest.mark.parametrize("metric", [accuracy, precision, recall, f1, confusion_matrix])
+@pytest.mark.parametrize("shape", [(20, 5), (20, 5, 4)])
+def test_class_numbers_in_rows_count_by_position(metric, shape):
+    true, predicted = np.random.default_rng(0).integers(3, size=(2, *shape))
+    np.testing.assert_array_equal(metric(true, predicted), metric(true.ravel(), predicted.ravel()))
+
+
+def test_scores_are_matched_to_negative_labels():
+    assert accuracy([-1, -1, 1, 1], [-1.7, -0.2, 0.1, -0.1]) == 0.75
+    assert accuracy([-1, 0, 1], [-1.7, -0.2, 0.9]) == 1
