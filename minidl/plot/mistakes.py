@@ -80,13 +80,15 @@ def worst_mistakes(
         >>> images = np.random.default_rng(0).random((2, 28, 28, 1))
         >>> plot.worst_mistakes(images, [0, 1], [[0.1, 0.9], [0.2, 0.8]]).savefig("mistakes.png")
     """
-    labels = class_names(names, len(metrics.confusion_matrix(y_true, y_pred)))  # which also checks both
-    images = validation.numeric_array("x", x)
+    counts = metrics.confusion_matrix(y_true, y_pred)  # which also checks both
+    labels, images = class_names(names, len(counts)), validation.numeric_array("x", x)
     shape = image_shape(images.shape[1:])
     if shape is None:
         raise ValueError(f"x must hold images, (n, height, width, channels), but its shape is {images.shape}.")
     true, scores = (np.asarray(y, float).reshape(len(np.asarray(y)), -1) for y in (y_true, y_pred))
     validation.check_same_length("y_true", true, len(images))
+    if counts.sum() != len(images):
+        raise ValueError(f"Each image must have one class, but y_true has shape {np.shape(y_true)}, as masks have.")
     if scores.shape[1] == 1 and (scores % 1).any() and len(labels) == 2:  # the probability of class 1
         scores = np.hstack([1 - scores, scores])
     actual, guessed = (

@@ -1,13 +1,14 @@
 """What a model's first layer has learned."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from minidl.layers import Conv2D, Dense, Layer, Reshape
-from minidl.layers.containers import Container
+from minidl.layers import Conv2D, Dense, Reshape
+from minidl.layers.containers import Container, Path
 from minidl.plot.panels import AS_TEXT, Place, class_names, grid, image_shape, show_image, tiles
 from minidl.sequential import Sequential
 from minidl.support.arguments import Shape, instance, whole
@@ -29,17 +30,19 @@ def first_layer_weights(model: Sequential, count: int = 64, *, ax: Place = None)
         >>> model = Sequential([Flatten(), Dense(30)], input_shape=(28, 28, 1))
         >>> plot.first_layer_weights(model).savefig("weights.png")
     """
-    if instance("model", model, Sequential).input_shape is None:
+    if (rows := instance("model", model, Sequential).input_shape) is None:
         raise ValueError("The model has no weights yet. Give it input_shape=, or call fit or predict first.")
-    layer, seen = _first_weighted(model)
+    if (first := next(_weighted(model.layers, rows, rows), None)) is None:
+        raise ValueError(f"There are no weights to draw: {model!r} has no Dense or Conv2D.")
+    layer, seen = first
     total = layer.bias.value.size
     units = np.moveaxis(layer.weights.value, -1, 0)[: whole("count", count)]
-    is_table = model.seen.columns is not None and len(seen) == 1
+    is_table = len(seen) == 1 and (model.seen.columns is not None or seen != rows)
     shape = units.shape[1:] if isinstance(layer, Conv2D) else None if is_table else image_shape(seen)
     kind = "filters of the first Conv2D" if isinstance(layer, Conv2D) else "units of the first Dense"
     title = f"Weights of {f'{len(units)} of the' if len(units) < total else 'the'} {total:,} {kind}"
     if shape is None:
-        return _matrix(ax, units, model.seen.columns if seen == model.input_shape else None, title)
+        return _matrix(ax, units, model.seen.columns if seen == rows else None, title)
     columns = min(len(units), math.ceil(math.sqrt(1.6 * len(units))))
     channels = 1 if shape[2] == 3 else min(shape[2], 4)
     figure, panels = tiles(ax, len(units), math.ceil(columns / channels), title, size=(channels, 1.1), filled=0.9)
@@ -48,21 +51,16 @@ def first_layer_weights(model: Sequential, count: int = 64, *, ax: Place = None)
     return figure
 
 
-def _first_weighted(model: Sequential) -> tuple[Dense | Conv2D, Shape]:
-    """The first `Dense` or `Conv2D`, and the shape that its input had before any flattening."""
-    shape = seen = model.input_shape or ()
-    waiting: list[Layer] = [model]
-    while waiting:
-        layer = waiting.pop(0)
+def _weighted(path: Path, shape: Shape, seen: Shape) -> Iterator[tuple[Dense | Conv2D, Shape]]:
+    """Each `Dense` and `Conv2D`, and the shape that the inputs of one of its units had before any flattening."""
+    for layer in path:
         if isinstance(layer, Dense | Conv2D):
-            return layer, seen
-        if isinstance(layer, Container):
-            waiting[:0] = next(iter(layer.paths()))
-            continue
+            yield layer, seen if len(shape) == 1 else shape[-1:]
+        for inner in layer.paths() if isinstance(layer, Container) else ():
+            yield from _weighted(inner, shape, seen)
         shape = layer.output_shape(shape)
         if len(shape) > 1 or not (isinstance(layer, Reshape) or shape == (math.prod(seen),)):
             seen = shape
-    raise ValueError(f"There are no weights to draw: {model!r} has no Dense or Conv2D.")
 
 
 def _matrix(ax: Place, units: np.ndarray, names: list[str] | None, title: str) -> Figure:

@@ -120,6 +120,22 @@ def test_each_unit_is_a_tile_of_its_own_weights(layers, shape, tile):
         np.testing.assert_allclose(2 * picture(axes) - 1, expected, atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("layers", "shape", "drawing"),
+    [
+        ([md.Embedding(9, 64), Dense(2)], (5,), (64, 2)),
+        ([Dense(2)], (8, 8, 3), (3, 2)),
+        ([md.LSTM(64), Dense(2)], (5, 3), (64, 2)),
+        ([md.Parallel([[], md.Tanh()]), Flatten(), Dense(2)], (8, 8, 1), (8, 16)),
+        ([md.Parallel([[], Dense(3)]), Dense(2)], (4,), (4, 3)),
+        ([Sequential([Flatten()]), Dense(2)], (9, 8, 1), (9, 8)),
+    ],
+    ids=["each step", "each pixel", "no pixels", "after branches", "in a branch", "nested"],
+)
+def test_the_first_dense_is_drawn_wherever_it_stands(layers, shape, drawing):
+    assert picture(plot.first_layer_weights(Sequential(layers, input_shape=shape)).axes[0]).shape == drawing
+
+
 def test_other_channel_counts_go_side_by_side_and_count_limits_the_tiles():
     figure = drawn(plot.first_layer_weights(Sequential([Conv2D(99, 3)], input_shape=(5, 5, 2)), count=4))
     assert [picture(axes).shape for axes in figure.axes] == [(3, 6)] * 4
@@ -293,6 +309,7 @@ def test_users_text_stays_text(make):
         (lambda: plot.confusion_matrix([0, 1], [0, 1], {0: "a", 1: "b"}), "must be a list"),
         (lambda: plot.worst_mistakes(np.ones((2, 5)), [0, 1], [0, 1]), "must hold images"),
         (lambda: plot.worst_mistakes(IMAGES, [0, 1], [0, 1]), "y_true"),
+        (lambda: plot.worst_mistakes(*np.ones((2, 3, 8, 8)), np.ones((3, 8, 8, 2))), "must have one class"),
         (lambda: plot.first_layer_weights(Sequential([Dense(2)])), "no weights yet"),
         (lambda: plot.first_layer_weights(Sequential([ReLU()], input_shape=2)), "no Dense or Conv2D"),
     ],
