@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from minidl.engine import intake, open_loop
-from minidl.engine.data import Seen
+from minidl.engine.data import Seen, mean_loss
 from minidl.layers import Context, Layer, summary, weights
 from minidl.layers.containers import Chain
 from minidl.losses import Loss
@@ -129,7 +129,7 @@ class Sequential(Trainee):
             optimizer.warn_if_spent()
             (losses,) = self.take_steps(data, data.rows[None], f"step {optimizer.steps + 1}", with_outputs=False)
         self.remember(data)
-        return data.mean_loss(slice(None), losses)
+        return mean_loss(losses, data.weights)
 
     def evaluate(
         self,
@@ -163,7 +163,7 @@ class Sequential(Trainee):
         for position, layer in enumerate(self.layers):
             child = ctx.child(position, layer)
             outputs.append(np.array(layer.forward(outputs[-1], child), order="C"))
-            ctx.real_steps = child.real_steps
+            ctx.real_steps = child.real_steps if outputs[-1].ndim == 3 else None
         return [output.astype(self.dtype, copy=False) for output in outputs[1:]]
 
     def gradients(

@@ -199,3 +199,8 @@ def test_text_stays_text_in_a_notebook():
 
     for shown in (md.Sequential([Tagged("<b>")]), md.History({"<b>": [1.0] * 99})):
         assert "&lt;b&gt;" in shown._repr_html_() and shown._repr_html_().count("<tr>") < 30
+
+
+def test_activations_end_as_predict_does_once_padding_is_summed_up():
+    model = md.Sequential([md.Embedding(9, 4, padding=0), md.LSTM(4), md.Reshape((4, 1)), md.GRU(2)], seed=0)
+    np.testing.assert_allclose(model.activations([[1, 2, 0, 0]])[-1], model.predict([[1, 2, 0, 0]]), rtol=1e-4)

@@ -1,27 +1,47 @@
-"""A model's executors, each kept for as long as nothing that it depends on is assigned."""
+"""A model's executors and its output shapes, each kept for as long as nothing that it depends on changes."""
 
 import functools
-import itertools
 from typing import Any
 
 from minidl.engine import backend
 from minidl.engine.eager import Eager
-from minidl.engine.fingerprints import Fingerprint, contents
+from minidl.engine.fingerprints import Fingerprint
 from minidl.engine.plan import Plan, Task
 from minidl.engine.step import Executor
 from minidl.layers.containers import Chain
 from minidl.losses import Loss
 from minidl.optimizers import Optimizer
-from minidl.support import Shape, notify
+from minidl.support import Shape, is_ours, notify
 
 MOST_KEPT = 256  # each length of sequence has its own
+
+
+class _Watch:
+    """Tells whether a model's layers, and perhaps a loss, are still as they were.
+
+    Layers that are not `traceable` may keep anything, and change it at will. So in a model that `is_opaque`, what
+    they hold is searched only for parameters and layers.
+    """
+
+    def __init__(self, model: Chain, is_opaque: bool, loss: Loss | None = None) -> None:
+        self.own = model.layers, model.lr_scale, loss
+        layers = [*model.walk()][model.applies_in_turn :]  # a plain model's other attributes do not matter
+        deep, shallow = ([], layers) if is_opaque else (layers, [])
+        self.fingerprint = Fingerprint([*deep, *filter(None, [loss])], shallow=[*shallow, *model.state()])
+        self.is_opaque = is_opaque
+        self.parts = [(layer, [*layer.parts()]) for layer in shallow if not is_ours(type(layer))]
+
+    def matches(self, model: Chain, loss: Loss | None = None) -> bool:
+        is_same = self.own == (model.layers, model.lr_scale, loss) and self.fingerprint.matches()
+        return is_same and (not self.parts or all([*layer.parts()] == then for layer, then in self.parts))
 
 
 class Executors:
     """The cache of one model. A copy or a pickle of it starts empty."""
 
     def __init__(self) -> None:
-        self.kept: dict[tuple[Any, ...], tuple[tuple[Any, ...], Fingerprint, Executor]] = {}
+        self.kept: dict[tuple[Any, ...], tuple[_Watch, list[str] | None, Executor]] = {}
+        self.shapes: tuple[_Watch | None, dict[Shape, Shape]] = None, {}
         self.said: set[str] = set()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -30,25 +50,29 @@ class Executors:
     def get(self, model: Chain, task: Task, loss: Loss | None, columns: list[str] | None) -> Executor:
         """The executor for this task, with a loss on targets that have these columns."""
         compiled = backend.compiled(model.dtype)
-        key, weights = (task, loss is None, compiled), loss and contents(getattr(loss, "class_weight", None))
-        own = model.layers, model.lr_scale, loss, columns, weights
-        kept = self.kept.get(key)
-        if kept and kept[0] == own and kept[1].matches():
-            return kept[2]
-        if kept and kept[0] == own:  # the others are likely stale too, and hold on to old arrays
-            self.kept = {key: each for key, each in list(self.kept.items()) if each[1].matches()}
+        if kept := self.kept.get(key := (task, loss is None, compiled)):
+            watch, kept_for, executor = kept
+            if kept_for == columns and watch.matches(model, loss):
+                return Eager(executor.plan) if watch.is_opaque else executor  # whose lanes hold copies of layers
+            if not watch.fingerprint.matches():  # the others are likely stale too, and hold on to old arrays
+                self.kept = {key: each for key, each in list(self.kept.items()) if each[0].fingerprint.matches()}
         learners = {parameter: scale for parameter, scale in model.scales().items() if scale and task.training}
         plan = Plan(model, task, loss and loss.for_columns(columns), learners)
-        # Other layers may change in ways that a fingerprint cannot see.
-        if not all(layer.traceable for layer in model.walk()):
-            return self.new(plan, compiled)
-        layers = itertools.islice(model.walk(), model.applies_in_turn, None)  # a plain model's own do not matter
-        fingerprint = Fingerprint([*layers, *model.state(), *filter(None, [loss])])
-        executor = self.new(plan, compiled, fingerprint)
+        watch = _Watch(model, not all(part.traceable for part in plan.parts), loss)
+        executor = self.new(plan, compiled, watch.fingerprint)
         if len(self.kept) >= MOST_KEPT:
             self.kept = {}
-        self.kept[key] = own, fingerprint, executor
+        self.kept[key] = watch, columns, executor
         return executor
+
+    def output_shape(self, model: Chain, input_shape: Shape) -> Shape:
+        """The model's `output_shape`, which is worked out afresh only if it may have changed."""
+        watch, known = self.shapes
+        if watch is None or not watch.matches(model) or len(known) >= MOST_KEPT:
+            watch, known = self.shapes = _Watch(model, not all(layer.traceable for layer in model.walk())), {}
+        if watch.is_opaque or input_shape not in known:
+            known[input_shape] = model.output_shape(input_shape)
+        return known[input_shape]
 
     def new(self, plan: Plan, compiled: bool, fingerprint: Fingerprint | None = None) -> Executor:
         """The quickest executor that can run this plan."""
@@ -64,7 +88,7 @@ class Executors:
             plan = Plan(model, Task(input_shape, training=True), loss, model.scales())
         except ValueError as error:  # the loss does not suit the last layer
             return f"not compiled: {error}"
-        met = (executor.obstacle for _, fingerprint, executor in list(self.kept.values()) if fingerprint.matches())
+        met = (executor.obstacle for watch, _, executor in list(self.kept.values()) if watch.fingerprint.matches())
         obstacle = plan.obstacle or next(filter(None, met), None)
         if not obstacle and not backend.compiled(model.dtype):
             obstacle = "the back end is NumPy" if model.dtype == "float32" else "the kernels are float32 only"

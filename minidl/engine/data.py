@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from minidl.layers import Standardize
-from minidl.support import real
+from minidl.support import Shape, real
 from minidl.support.sparse import SparseRows
 from minidl.support.validation import Range
 
@@ -31,13 +31,15 @@ class Data:
     targets: Any = None
     weights: np.ndarray | None = None
     weight_unit: float = 1.0
+    #: The shape of one row of the model's outputs, if there are targets.
+    output_shape: Shape = ()
     #: The names of the targets' columns.
     columns: list[str] | None = None
     #: The numbers of the rows that count, or None for all.
     chosen: np.ndarray | None = None
     #: `(x, y, sample_weight)` as the user gave them.
     given: tuple[Any, ...] = ()
-    #: What a model will have seen once it trains on this.
+    #: What a model will have seen once it trains on this, but for `x_range`.
     seen: Seen | None = None
 
     def __len__(self) -> int:
@@ -100,12 +102,16 @@ class Data:
             return np.full(batches.shape, 1 / batches.shape[1], self.dtype)
         return (self.weights[batches] / batches.shape[1]).astype(self.dtype)
 
-    def mean_loss(self, rows: Rows, losses: np.ndarray) -> float:
-        """The weighted mean of these rows' losses."""
-        if self.weights is None:
-            return float(losses.sum(dtype=np.float64)) / len(losses)
-        weights = self.weights[rows]
-        return float((weights * losses).sum() / (weights.sum() or 1))
+    def weights_of(self, rows: Rows) -> np.ndarray | None:
+        """These rows' weights as they were given, or None if all are 1."""
+        return None if self.weights is None else self.weights[rows] * self.weight_unit
+
+
+def mean_loss(losses: np.ndarray, weights: np.ndarray | None) -> float:
+    """The weighted mean of some rows' losses."""
+    if weights is None:
+        return float(losses.sum(dtype=np.float64)) / len(losses)
+    return float((weights * losses).sum() / (weights.sum() or 1))
 
 
 @dataclass(frozen=True)

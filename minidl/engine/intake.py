@@ -42,7 +42,7 @@ def training_source(model: Model, x: Any, y: Any, sample_weight: Any, loss: Loss
     """What to train on. A stream's later batches must have the columns of its first."""
     given = source(model, functools.partial(training_data, model, loss=loss), x, y, sample_weight)
     if isinstance(given, Stream) and given.first.seen:
-        given.check = checker(model, loss, dataclasses.replace(given.first.seen, x_range=model.seen.x_range))
+        given.check = checker(model, loss, given.first.seen)
     return given
 
 
@@ -50,7 +50,8 @@ def inputs(model: Model, x: Any) -> Data:
     """Check `x`, and build the model for it if that is still to do."""
     table = _in_order(model, x, model.seen)
     rows = validation.numeric_array("x", table)
-    shapes.check_fits(model, rows.shape)
+    if model.input_shape not in (None, rows.shape[1:]):
+        shapes.output_shape(model, rows.shape)  # which refuses rows that do not fit
     return _inputs(model, rows, table, model.seen)
 
 
@@ -61,13 +62,14 @@ def examples(model: Model, x: Any, y: Any, sample_weight: Any, loss: Loss, seen:
     x = _in_order(model, x, seen)
     y = validation.in_order("y", y, seen.target_columns if len(seen.target_columns or ()) > 1 else None)
     rows, targets = validation.numeric_array("x", x), validation.numeric_array("y", y)
-    shapes.check_fits(model, rows.shape)
+    output_shape = None if model.input_shape is None else shapes.output_shape(model, rows.shape)
     validation.check_same_length("y", targets, len(rows))
-    validation.finite_range("y", targets, model.dtype, y)
+    if targets is not rows:  # as an autoencoder's are
+        validation.finite_range("y", targets, model.dtype, y)
     data = _inputs(model, rows, x, seen)
     data.given, data.columns = given, validation.column_names(y) or seen.target_columns
-    output_shape = model.output_shape(rows.shape[1:])
-    data.targets, data.weights = loss.for_columns(data.columns).checked(targets, sample_weight, output_shape)
+    data.output_shape = output_shape or shapes.output_shape(model, rows.shape)  # the model may be newly built
+    data.targets, data.weights = loss.for_columns(data.columns).checked(targets, sample_weight, data.output_shape)
     if data.weights is not None and not loss.by_rows:
         raise ValueError(f"{loss!r} cannot weight rows, because it overrides __call__. Write rows() instead.")
     return data
@@ -83,9 +85,8 @@ def training_data(model: Model, x: Any, y: Any, sample_weight: Any, loss: Loss) 
         first = next((layer for layer in model.in_turn() if layer.state() or overrides(layer, "forward")), None)
         if isinstance(first, Dense | Conv2D):
             scales.warn_if_unscaled_pixels(data.x_range, math.prod(data.x.shape[1:]))
-    both = (*data.x_range, *(seen.x_range or ()))
     columns = _columns(model, seen) or validation.column_names(x) if hasattr(x, "columns") else seen.columns
-    data.seen = Seen(columns, seen.target_columns or data.columns, (min(both), max(both)), seen.split)
+    data.seen = Seen(columns, seen.target_columns or data.columns, seen.x_range, seen.split)
     return data
 
 
@@ -107,7 +108,7 @@ def hold_out(
         return data.only(rows), data.only(held)
     if given is None:
         return data, None
-    check = checker(model, loss, data.first.seen)
+    check = checker(model, loss, model.seen_with(data.first))
     if is_stream(given, model.input_shape, has_targets=True) and not (isinstance(given, tuple) and len(given) < 4):
         return data, Stream(given, check, "validation_data")
     if not isinstance(given, tuple | list) or len(given) not in (2, 3):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import dataclasses
 import threading
 from collections.abc import Iterable, Iterator
 
@@ -94,7 +93,7 @@ class Model(Chain):
 
     def executor(self, data: Data, loss: Loss | None = None, **wants: bool) -> Executor:
         """What runs the layers, and perhaps a loss, on rows like these. `wants` are fields of a `Task`."""
-        return self.executors.get(self, Task(data.x.shape[1:], data.centring is not None, **wants), loss, data.columns)
+        return self.executors.get(self, _task(data, **wants), loss, data.columns)
 
     def outputs_for(self, source: Source, batch_size: int | None) -> np.ndarray:
         """The outputs for all the rows, in a new array."""
@@ -131,6 +130,7 @@ class Model(Chain):
         except BaseException:
             before.restore(self)
             self.zero_grad()
+            optimizer.unpack()  # whose spare rows may hold gradients of the step that failed
             raise
         for parameter in plan.bystanders:
             parameter.grad[...] = 0
@@ -140,10 +140,13 @@ class Model(Chain):
         """Note that the model trains on this data."""
         if self.seen.x_range is None or (self.optimizer and self.optimizer.steps <= 1):
             reuse.note_trained(self)
-        seen = data.seen or self.seen
-        both = (*data.x_range, *(seen.x_range or ()), *(self.seen.x_range or ()))
-        if seen != self.seen or (min(both), max(both)) != seen.x_range:
-            self.set_seen(dataclasses.replace(seen, x_range=(min(both), max(both))))
+        if (seen := self.seen_with(data)) != self.seen:
+            self.set_seen(seen)
+
+    def seen_with(self, data: Data) -> Seen:
+        """What the model will have seen once it trains on this data."""
+        seen, ends = data.seen or self.seen, (*data.x_range, *(self.seen.x_range or ()))
+        return Seen(seen.columns, seen.target_columns, (min(ends), max(ends)), seen.split)
 
     def set_seen(self, seen: Seen) -> None:
         """Also leave the columns and the split on a first layer with weights, for a model that starts with it."""
@@ -166,10 +169,14 @@ class Model(Chain):
 
     def gradients_on(self, data: Data, loss: Loss, training: bool) -> list[np.ndarray]:
         """Every parameter's gradient over all the rows, found on stand-ins that leave the model alone."""
-        task = Task(data.x.shape[1:], data.centring is not None, training, with_outputs=False)
+        task = _task(data, training=training, with_outputs=False)
         plan = Plan(self, task, loss.for_columns(data.columns), self.scales())
         plan = plan.with_arrays(lambda parameter: (parameter.value.copy(), np.zeros_like(parameter.grad)))
         no_update = Optimizer()  # it has packed nothing, so the gradients stay
         executor = self.executors.new(plan, backend.compiled(self.dtype))
         executor.train(data.weighed(), data.rows[None], no_update, copy.deepcopy(self.rng))
         return [parameter.grad for parameter in plan.learners]
+
+
+def _task(data: Data, **wants: bool) -> Task:
+    return Task(data.x.shape[1:], data.centring is not None, **wants)

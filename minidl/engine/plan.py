@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -65,7 +64,6 @@ class Plan:
         self.obstacle = self._obstacle(model)
         #: Roughly how many values a row takes up on its way through.
         self.row_values = values_per_row(layers, task.input_shape)
-        self.output_values = math.prod(model.output_shape(task.input_shape))
 
     def _obstacle(self, model: Chain) -> str | None:
         """Why the plan may not be recorded, if it may not."""

@@ -10,11 +10,11 @@ from minidl.support import Shape, overrides
 CHANNELS_LAST = "Channels come last: pass x.transpose(0, 2, 3, 1)."
 
 
-def check_fits(model: Model, shape: Shape) -> None:
-    """Refuse an `x` of this shape unless the model's weights fit its rows."""
+def output_shape(model: Model, shape: Shape) -> Shape:
+    """The shape of an output row for an `x` of this shape, provided that the model's weights fit its rows."""
     built = model.input_shape
     if built is None or shape[1:] == built:
-        return
+        return model.executors.output_shape(model, shape[1:])
     # A user's weights might broadcast over another number of features without complaint. Indices have none.
     has_other_features = shape[1:][-1:] != built[-1:] and not any(layer.takes_indices for layer in model.walk())
     if has_other_features and any(map(_has_unknown_weights, model.walk())):
@@ -22,7 +22,7 @@ def check_fits(model: Model, shape: Shape) -> None:
             f"The model takes rows of shape {built}, but x has shape {shape}. {_fix(shape, built)}".strip()
         )
     try:
-        model.output_shape(shape[1:])
+        return model.executors.output_shape(model, shape[1:])
     except (ValueError, IndexError) as error:
         raise ValueError(
             f"The model was built for rows of shape {built}, and does not take x of shape {shape}. "

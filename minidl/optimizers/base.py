@@ -28,6 +28,7 @@ class Optimizer(Configurable):
     Attributes:
         slots: How many arrays of state `update` gets. Each has the weights' shape and starts at zero.
         steps: How many steps it has taken.
+        traceable: Set it to True if `update` has no side effects, so that it may be compiled.
 
     Examples:
         >>> import numpy as np

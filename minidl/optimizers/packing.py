@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +27,10 @@ class Memory:
         return Memory([array.copy() for array in self.arrays], self.steps, self.place)
 
 
+#: A pack's weights, the arrays of its memories, and each memory's `steps` and `place`.
+PackSnapshot = tuple[np.ndarray, np.ndarray, list[tuple[int, Any]]]
+
+
 class Pack:
     """Parameters that are updated alike. Their values, gradients and memories become views of `flat`."""
 
@@ -42,7 +47,7 @@ class Pack:
                 views[parameter][...] = old
             parameter.value, parameter.grad, *memory.arrays = (views[parameter] for views in rows)
         self._spares: dict[Hashable, np.ndarray] = {}
-        self._bound = [(parameter, parameter.value, parameter.grad) for parameter in parameters]
+        self._bound = [(vars(parameter), parameter.value, parameter.grad) for parameter in parameters]
         self.blocks = [list(self.flat[:, start : start + BLOCK]) for start in range(0, self.size, BLOCK)]
 
     def zeros(self, rows: int) -> np.ndarray:
@@ -69,4 +74,18 @@ class Pack:
 
     def is_current(self) -> bool:
         """False once a parameter was given another array, by a user or by another optimizer."""
-        return all(p.value is value and p.grad is grad for p, value, grad in self._bound)
+        return all(now["value"] is value and now["grad"] is grad for now, value, grad in self._bound)
+
+    def snapshot(self) -> PackSnapshot:
+        """A copy of the weights and the memories."""
+        return self.flat[0].copy(), self.flat[2:].copy(), [(memory.steps, memory.place) for memory in self.memories]
+
+    def restore(self, snapshot: PackSnapshot) -> None:
+        """Go back to a snapshot, in the same arrays, so that what was recorded on them stays good."""
+        self.flat[0], self.flat[2:], counts = snapshot
+        slots = [self.views_of(row) for row in self.flat[2:]]
+        for parameter, memory, (_, value, _), count in zip(
+            self.parameters, self.memories, self._bound, counts, strict=True
+        ):
+            parameter.value, memory.arrays = value, [views[parameter] for views in slots]
+            memory.steps, memory.place = count

@@ -20,7 +20,10 @@ def is_ours(code: object) -> bool:
 
 def overrides(instance: object, *methods: str) -> bool:
     """Whether a user has put code of their own in place of any of these methods."""
-    return not all(is_ours(getattr(instance, name)) for name in methods if hasattr(instance, name))
+    for name in methods:  # noqa: SIM110  (a generator would take thrice as long, on every call of a model)
+        if not is_ours(getattr(instance, name, is_ours)):
+            return True
+    return False
 
 
 def _keeps(cls: type, promise: str) -> bool:
@@ -110,12 +113,20 @@ def _own_arguments(init: Callable[..., None]) -> frozenset[str]:
     return frozenset(inspect.signature(init).parameters if is_ours(init) else ())
 
 
+def _check_keywords(cls: type, init: Callable[..., None], given: dict[str, Any]) -> None:
+    """Python's own error would name the base class that has the constructor, and not say what it does take."""
+    if unknown := given.keys() - _own_arguments(init):
+        known = ", ".join(constructor_signature(cls).parameters) or "none"
+        raise TypeError(f"{cls.__name__} has no argument {min(unknown)}. It takes {known}.")
+
+
 def _remembering(init: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(init)
     def wrapper(self: Configurable, *args: Any, **kwargs: Any) -> None:
         is_outermost = type(self).__init__ is wrapper  # not a call through super()
         if is_outermost and is_ours(init):
             self._check_positional(args)
+            _check_keywords(type(self), init, kwargs)
         init(self, *args, **kwargs)
         # minidl's constructors keep each argument as an attribute. A user's may drop or transform it.
         if is_outermost and is_ours(init):

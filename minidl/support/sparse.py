@@ -28,7 +28,8 @@ class SparseRows:
 
     def dense(self, rows: slice | np.ndarray, dtype: DTypeLike) -> np.ndarray:
         """Some rows, converted while they are still sparse."""
-        return self.matrix[rows].astype(dtype, copy=False).toarray()
+        is_all = isinstance(rows, slice) and rows.indices(len(self)) == (0, len(self), 1)  # SciPy is slow to slice
+        return (self.matrix if is_all else self.matrix[rows]).astype(dtype, copy=False).toarray()
 
     def position(self, stored: int) -> tuple[int, int]:
         """The row and the column of one of the stored values."""

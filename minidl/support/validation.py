@@ -15,6 +15,7 @@ from minidl.support.threads import in_parallel
 
 Range = tuple[float, float]
 BLOCK_VALUES = 1 << 17  # few enough to stay in cache between two passes
+SHARED_VALUES = 1 << 21  # fewer are read sooner than another thread wakes
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
@@ -112,9 +113,9 @@ def numeric_array(name: str, values: Any) -> np.ndarray:
     return array
 
 
-def blocks(array: np.ndarray) -> Iterator[slice]:
+def blocks(array: np.ndarray, values: int = BLOCK_VALUES) -> Iterator[slice]:
     """Runs of rows that are small enough to work on, however large the array."""
-    step = max(1, BLOCK_VALUES * len(array) // array.size)
+    step = max(1, values * len(array) // array.size)
     return (slice(start, start + step) for start in range(0, len(array), step))
 
 
@@ -129,22 +130,37 @@ def finite_range(name: str, array: np.ndarray, dtype: DTypeLike = np.float64, so
     if array.size <= BLOCK_VALUES:
         low, high = float(array.item(array.argmin())), float(array.item(array.argmax()))  # quicker than min()
     else:
-        # In memory order, so that a Fortran-ordered array is read once too.
-        ordered = array.T if array.flags.f_contiguous else array
-        pieces = [ordered[rows] for rows in blocks(ordered)]
-        ends = np.empty((len(pieces), 2))
-
-        def measure(index: int) -> None:
-            ends[index] = pieces[index].min(), pieces[index].max()
-
-        in_parallel(measure, len(pieces))
-        low, high = float(ends.min()), float(ends.max())
+        low, high = _range_in_pieces(array.T if array.flags.f_contiguous else array)  # in memory order
     if not -limit <= low <= high <= limit:
         for rows in blocks(array):
             for row, *rest in np.argwhere(~(np.abs(array[rows], dtype=np.float64) <= limit))[:1].tolist():
                 position = (rows.start + row, *rest)
                 raise _not_finite(_cell(name, position, source), array[position], dtype)
     return low, high
+
+
+def _range_in_pieces(array: np.ndarray) -> Range:
+    """The range of a large array, which is read from memory only once."""
+    pieces = [array[rows] for rows in blocks(array, 2 * BLOCK_VALUES)]
+    ends = np.zeros((len(pieces), 2))
+    ends[0] = pieces[0].min(), pieces[0].max()
+    # Pixels and counts start at 0, and then their bits tell in one pass what else takes two. As a whole number,
+    # any float that is negative or NaN is greater than infinity.
+    bits = np.dtype(f"u{array.itemsize}") if ends[0, 0] == 0 and array.dtype in (np.float32, np.float64) else None
+
+    def measure(index: int) -> None:
+        piece = pieces[index + 1]
+        if bits and 0 < (high := piece.view(bits).max().view(array.dtype)) < np.inf:
+            ends[index + 1] = 0, high
+        else:
+            ends[index + 1] = piece.min(), piece.max()
+
+    if array.size > SHARED_VALUES:
+        in_parallel(measure, len(pieces) - 1)
+    else:
+        for index in range(len(pieces) - 1):
+            measure(index)
+    return float(ends.min()), float(ends.max())
 
 
 def _not_finite(place: str, value: Any, dtype: DTypeLike) -> ValueError:

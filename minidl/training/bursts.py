@@ -8,6 +8,7 @@ import contextlib
 import signal
 import threading
 import time
+import weakref
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -15,9 +16,12 @@ import numpy as np
 
 from minidl.engine.data import Data
 from minidl.engine.model import DivergenceError
+from minidl.engine.plan import Plan
 from minidl.training.trainee import Trainee
 
 BURST_SECONDS = 0.25
+#: How many steps fill a burst, for each plan and batch size. A later `fit` need not find that out again.
+_lengths: weakref.WeakKeyDictionary[Plan, dict[int, int]] = weakref.WeakKeyDictionary()
 
 
 class Bursts:
@@ -25,7 +29,6 @@ class Bursts:
 
     def __init__(self, model: Trainee, one_by_one: bool, **wants: bool) -> None:
         self.model, self.one_by_one, self.wants = model, one_by_one, wants
-        self.lengths: dict[int, int] = {}  # in steps, for each batch size
         self.handler: Any = None
         self.is_paused = False
         self.held: list[tuple[Any, ...]] = []
@@ -35,10 +38,13 @@ class Bursts:
     ) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
         """Train on a run of batches that follows this step. Yields each burst's batches and results."""
         model, size = self.model, run.shape[1]
+        lengths: dict[int, int] = {}
+        if len(run) > 1 and not self.one_by_one:
+            lengths = _lengths.setdefault(model.executor(data, model.loss, training=True, **self.wants).plan, {})
         while len(run) and not model.stop_training:
             self.deliver()
             assert model.optimizer is not None
-            count = 1 if self.one_by_one else model.optimizer.until_flush(min(self.lengths.get(size, 1), len(run)))
+            count = 1 if self.one_by_one else model.optimizer.until_flush(min(lengths.get(size, 1), len(run)))
             began = time.perf_counter()
             try:
                 results = model.take_steps(data, run[:count], f"epoch {epoch}, step {step + 1}", **self.wants)
@@ -47,7 +53,7 @@ class Bursts:
                     raise
                 self.one_by_one = True
                 continue
-            self.lengths[size] = max(1, int(count * BURST_SECONDS / (time.perf_counter() - began + 1e-6)))
+            lengths[size] = max(1, int(count * BURST_SECONDS / (time.perf_counter() - began + 1e-6)))
             yield run[:count], results
             run, step = run[count:], step + count
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from minidl.engine import adapting, intake
+from minidl.engine.data import mean_loss
 from minidl.engine.streams import Source, Stream
 from minidl.losses import Loss
 from minidl.losses.probabilities import LogLoss
@@ -66,7 +67,7 @@ class Fit:
                 tally.add(data, batches.ravel(), results)
                 self.progress.steps_done(len(batches))
                 for callback in self._with_gradients(self.step_watchers):
-                    callback.on_step_end(model, step, data.mean_loss(batches[0], results[0]))
+                    callback.on_step_end(model, step, mean_loss(results[0], data.weights_of(batches[0])))
             if model.stop_training:
                 break
         return tally.figures()

@@ -6,12 +6,12 @@ from collections.abc import Callable
 import numpy as np
 
 from minidl import metrics
-from minidl.engine.data import Data, Rows
+from minidl.engine.data import Data, Rows, mean_loss
 from minidl.engine.model import Model
 from minidl.engine.streams import Source
 from minidl.losses import Loss
 from minidl.losses.probabilities import BinaryCrossEntropy, LogLoss
-from minidl.support import validation
+from minidl.support import is_ours, validation
 
 Metrics = dict[str, Callable[..., float]]
 MOST_OUTPUTS = 1 << 24  # that are computed at a time, just to be scored
@@ -19,9 +19,12 @@ MOST_OUTPUTS = 1 << 24  # that are computed at a time, just to be scored
 
 def metrics_for(loss: Loss, asked: Metrics, data: Data) -> Metrics:
     """The metrics that were asked for, after accuracy if the loss is a cross-entropy and there is a right answer."""
-    pieces = (data.targets[rows] for rows in validation.blocks(data.targets))
-    is_graded = isinstance(loss, BinaryCrossEntropy) and any(((piece > 0) & (piece < 1)).any() for piece in pieces)
+    is_graded = isinstance(loss, BinaryCrossEntropy) and _has_fractions(data.targets)
     return {"accuracy": metrics.accuracy} | asked if isinstance(loss, LogLoss) and not is_graded else asked
+
+
+def _has_fractions(targets: np.ndarray) -> bool:
+    return any(((targets[rows] > 0) & (targets[rows] < 1)).any() for rows in validation.blocks(targets))
 
 
 def evaluate(model: Model, source: Source, loss: Loss, wanted: Metrics, size: int | None = None) -> dict[str, float]:
@@ -29,7 +32,7 @@ def evaluate(model: Model, source: Source, loss: Loss, wanted: Metrics, size: in
     tally = Tally(loss, wanted)
     for data in source.pieces():
         executor = model.executor(data, loss, with_outputs=bool(wanted))
-        step = max(MOST_OUTPUTS // executor.plan.output_values, 8) if executor.plan.rowwise else len(data)
+        step = max(MOST_OUTPUTS // math.prod(data.output_shape), 8) if executor.plan.rowwise else len(data)
         for part in [data] if len(data) <= step else map(data.only, np.split(data.rows, range(step, len(data), step))):
             with np.errstate(all="ignore"):  # a loss that overflows is reported as such
                 tally.add(part, slice(None) if part.chosen is None else part.chosen, executor.infer(part, size))
@@ -41,8 +44,7 @@ class Tally:
 
     def __init__(self, loss: Loss, wanted: Metrics) -> None:
         self.loss, self.wanted = loss, wanted
-        self.losses: list[np.ndarray] = []
-        self.weights: list[np.ndarray] = []
+        self.losses: list[tuple[np.ndarray, np.ndarray | None]] = []  # with their weights
         self.is_finite, self.right, self.positions = True, 0, 0
         # A cross-entropy's accuracy is counted as it goes, since a language model's outputs would fill the memory.
         counted = metrics.accuracy if isinstance(loss, LogLoss) else None
@@ -50,17 +52,19 @@ class Tally:
 
     def add(self, data: Data, rows: Rows, results: list[np.ndarray]) -> None:
         """Take in the results for these rows."""
-        self.losses.append(results[0])
-        self.weights.append(np.ones(len(results[0])) if data.weights is None else data.weights[rows] * data.weight_unit)
-        self.is_finite &= not self.wanted or bool(np.isfinite(results[1]).all())
-        targets = np.array(data.targets[rows]) if self.wanted else data.targets
+        self.losses.append((results[0], data.weights_of(rows)))
+        if not self.wanted:
+            return
+        # A cross-entropy is finite only if the outputs are, and is far less to read.
+        is_vouched_for = not self.kept and is_ours(type(self.loss)) and np.isfinite(results[0]).all()
+        self.is_finite &= bool(is_vouched_for or np.isfinite(results[1]).all())
+        targets = np.array(data.targets[rows])
         for name, metric in self.wanted.items() if self.is_finite else ():
             true, predicted = self._arguments(metric, targets, results[1])
             if name in self.kept:
                 self.kept[name].append((true, predicted))
             elif len(true):
-                self.right += round(metrics.accuracy(true, predicted) * len(true))
-                self.positions += len(true)
+                self.right, self.positions = self.right + _count_right(true, predicted), self.positions + len(true)
 
     def _arguments(self, metric: object, targets: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if targets.shape != outputs.shape and targets.size * outputs.shape[-1] == outputs.size:
@@ -74,8 +78,11 @@ class Tally:
 
     def figures(self) -> dict[str, float]:
         """The figures of all the rows so far."""
-        weights = np.concatenate(self.weights)
-        found = {"loss": float((weights * np.concatenate(self.losses)).sum() / (weights.sum() or 1))}
+        weights = None
+        if any(given is not None for _, given in self.losses):
+            weights = np.concatenate([np.ones(len(each)) if given is None else given for each, given in self.losses])
+        # In one sum, so that the figure does not depend on how long the bursts were.
+        found = {"loss": mean_loss(np.concatenate([each for each, _ in self.losses]), weights)}
         for name, metric in self.wanted.items():
             if not self.is_finite:
                 found[name] = math.nan
@@ -84,6 +91,12 @@ class Tally:
             else:
                 found[name] = self.right / self.positions if self.positions else math.nan
         return found
+
+
+def _count_right(true: np.ndarray, predicted: np.ndarray) -> int:
+    if true.ndim == 1 and predicted.ndim == 2 and predicted.shape[1] > 1:  # class numbers, which need no more checks
+        return int(np.count_nonzero(predicted.argmax(axis=1) == true))
+    return round(metrics.accuracy(true, predicted) * len(true))
 
 
 def _joined(arrays: tuple[np.ndarray, ...]) -> np.ndarray:

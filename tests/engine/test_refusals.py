@@ -5,6 +5,7 @@ import pytest
 from fixtures.models import classifier, fit, snapshot, table
 
 import minidl as md
+from minidl.support.validation import finite_range
 
 X, Y = table()
 
@@ -145,3 +146,17 @@ def test_the_first_bad_value_of_a_large_array_is_found():
     x[90_000, 0] = x[70_000, 3] = -np.inf
     with pytest.raises(ValueError, match=r"x\[70000, 3\] is -inf"):
         classifier().predict(x)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.uint8])
+@pytest.mark.parametrize("last", [0.5, 7, -3, -0.0, np.nan, -np.nan, np.inf, -np.inf])
+def test_the_range_of_a_large_array_that_starts_at_zero_is_exact(dtype, last):
+    x = np.zeros((3000, 1000), dtype)
+    x[::7, 3] = 1
+    x[-1, -1] = last if dtype != np.uint8 else 9
+    for view in (x, x[:, 1::2], x.T, x[-600:]):
+        if np.isfinite(x[-1, -1]):
+            assert finite_range("x", view) == (view.min(), view.max())
+        else:
+            with pytest.raises(ValueError, match=rf"x\[{view.shape[0] - 1}, {view.shape[1] - 1}\] is"):
+                finite_range("x", view)

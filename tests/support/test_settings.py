@@ -129,3 +129,8 @@ def test_training_and_predicting_in_turn_plans_each_once(monkeypatch):
     before = snapshot(model)
     model.train_step(X, Y), model.predict(X), fit(model, validation_split=0.25)
     assert snapshot(model) != before
+
+
+def test_an_unknown_argument_is_refused_with_those_that_are_known():
+    with pytest.raises(TypeError, match=r"Conv2D has no argument strides\. It takes filters, .*stride"):
+        md.Conv2D(8, 3, strides=2)
