@@ -16,15 +16,20 @@ from minidl.engine.plan import Plan
 from minidl.engine.step import Work, inference, training_step
 from minidl.layers import Context, Parameter
 from minidl.layers.recurrent import Recurrent
+from minidl.layers.windows import Windowed, Windowed1D
 from minidl.optimizers import Optimizer
 from minidl.support import threads, whole
+from minidl.support.allocator import keep_freed_memory
+
+#: NumPy copies strided arrays through a buffer if their runs are shorter than it. Its default of 8192 halves the speed.
+BUFFER_VALUES = 1024
 
 
 class Eager:
     """An `Executor` that calls the layers each time, so they may do anything."""
 
     def __init__(self, plan: Plan) -> None:
-        threads.keep_freed_memory()
+        keep_freed_memory()
         self.plan, self.lane_plans, self.obstacle = plan, [plan], plan.obstacle
         self.cutter = Cutter(plan, _fewest_rows(plan))
         self.largest = max((parameter.value.size for parameter in plan.state), default=0)
@@ -37,7 +42,9 @@ class Eager:
         """An executor for some of this one's layers."""
         return Eager(plan)
 
+    @np.errstate()  # which puts the buffer's size back
     def infer(self, data: Data, batch_size: int | None = None) -> list[np.ndarray]:
+        np.setbufsize(BUFFER_VALUES)
         count = len(data)
         is_large = count * self.plan.row_values > 8 * chunks.CHUNK_VALUES
         if batch_size is None and not self.plan.rowwise and is_large and (halves := self.plan.split()):
@@ -63,9 +70,11 @@ class Eager:
                     infer_chunk(index)
         return results.arrays
 
+    @np.errstate()  # which puts the buffer's size back
     def train(
         self, data: Data, batches: np.ndarray, optimizer: Optimizer, rng: np.random.Generator
     ) -> list[np.ndarray]:
+        np.setbufsize(BUFFER_VALUES)
         size = batches.shape[1]
         results, lanes = Results(batches.size), self.cutter.lanes(size)
         while len(self.lane_plans) < len(lanes):
@@ -81,7 +90,8 @@ def _fewest_rows(plan: Plan) -> float:
     """How many rows a chunk needs to be quick in NumPy, as far as memory allows."""
     # Images need long runs of rows. A recurrent step needs large arrays, or threads only fight over Python's lock.
     for_steps = [32_000 / (part.blocks * part.units) for part in plan.parts if isinstance(part, Recurrent)]
-    return max(min(64, 4_000_000 / plan.row_values), min(max(for_steps, default=0), 32_000_000 / plan.row_values))
+    for_images = 64 * any(isinstance(part, Windowed | Windowed1D) for part in plan.parts)
+    return max(min(for_images, 4e6 / plan.row_values), min(max(for_steps, default=0), 32e6 / plan.row_values))
 
 
 @dataclass

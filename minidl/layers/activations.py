@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from minidl import ops
 from minidl.layers.base import Layer
 from minidl.layers.context import Context
 from minidl.support import Shape, overrides, real
@@ -18,10 +19,10 @@ class ShapeKeeping(Layer):
         return super().output_shape(input_shape) if overrides(self, "forward") else input_shape
 
 
+@np.errstate(over="ignore")  # 1 / (1 + inf) is the right answer, 0
 def sigmoid(x: np.ndarray) -> np.ndarray:
     """The logistic function."""
-    with np.errstate(over="ignore"):  # 1 / (1 + inf) is the right answer, 0
-        return 1 / (1 + np.exp(-x))
+    return 1 / (1 + np.exp(-x))
 
 
 def inside(probabilities: np.ndarray) -> np.ndarray:
@@ -61,12 +62,12 @@ class Softmax(ShapeKeeping):
 
     # --8<-- [start:softmax]
     def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
-        powers = np.exp(x - x.max(axis=-1, keepdims=True))  # the same ratios, and none can overflow
-        ctx.y = powers / powers.sum(axis=-1, keepdims=True)
+        powers = np.exp(x - ops.max_across(x))  # the same ratios, and none can overflow
+        ctx.y = powers / ops.sum_across(powers)
         return ctx.y
 
     def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
-        return ctx.y * (grad - (grad * ctx.y).sum(axis=-1, keepdims=True))
+        return ctx.y * (grad - ops.sum_across(grad * ctx.y))
 
     # --8<-- [end:softmax]
 
@@ -145,14 +146,15 @@ class GELU(ShapeKeeping):
         [[0.0, 20.0]]
     """
 
-    LINEAR = math.sqrt(2 / math.pi)
+    # (1 + tanh(u)) / 2 is sigmoid(2u), which is the quicker of the two.
+    LINEAR = 2 * math.sqrt(2 / math.pi)
     CUBIC = 0.044715 * LINEAR
 
     def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
-        ctx.x = near = np.minimum(np.maximum(x, -20), 20)  # the gate is 0 or 1 beyond, and x**3 may overflow
-        ctx.gate = 0.5 + 0.5 * np.tanh(near * (self.LINEAR + self.CUBIC * near * near))
+        ctx.x = near = x.clip(-20, 20)  # the gate is 0 or 1 beyond, and x**3 may overflow
+        ctx.gate = sigmoid(near * (self.LINEAR + self.CUBIC * near * near))
         return x * ctx.gate
 
     def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
         x, gate = ctx.x, ctx.gate
-        return grad * gate * (1 + x * (1 - gate) * (2 * self.LINEAR + 6 * self.CUBIC * x * x))
+        return grad * gate * (1 + x * (1 - gate) * (self.LINEAR + 3 * self.CUBIC * x * x))

@@ -64,11 +64,10 @@ class SelfAttention(AlongSteps):
     # --8<-- [start:forward]
     def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
         ctx.x = x.reshape(-1, x.shape[2])
-        q, k, ctx.v = np.split(
-            self.by_head(ops.matmul(ctx.x, self.weights.value) + self.bias.value, x.shape), 3, axis=1
-        )
-        ctx.q, ctx.k = q * (1 / math.sqrt(q.shape[3])), k
-        scores = ctx.q @ k.swapaxes(2, 3)  # (n, heads, the step that looks, the step that it looks at)
+        projected = ops.matmul(ctx.x, self.weights.value) + self.bias.value
+        q, ctx.k, ctx.v = np.split(self.by_head(projected, x.shape), 3, axis=1)
+        ctx.q = q * (1 / math.sqrt(q.shape[3]))
+        scores = ctx.q @ ctx.k.swapaxes(2, 3)  # (n, heads, the step that looks, the step that it looks at)
         if self.causal or ctx.real_steps is not None:
             scores = scores + self.barriers(x, ctx.real_steps)
         ctx.attention = forward_along(self.weighing(), scores, ctx.child("weighing", self))
@@ -108,7 +107,7 @@ class SelfAttention(AlongSteps):
     # --8<-- [start:barriers]
     def barriers(self, x: np.ndarray, real_steps: np.ndarray | None) -> np.ndarray:
         """What to add to the scores: 0 where one step may look at another, and minus infinity elsewhere."""
-        looking, seen = np.ogrid[: x.shape[1], : x.shape[1]]
+        looking, seen = np.arange(x.shape[1])[:, None], np.arange(x.shape[1])
         allowed = seen <= looking if self.causal else True
         if real_steps is not None:  # a padded step still sees itself, so that its softmax has something to weigh
             allowed = allowed & (real_steps[:, None, None, :, 0] > 0) | (seen == looking)

@@ -26,6 +26,8 @@ class Layer(Configurable):
             into chunks or across threads only when every layer and the loss say so.
         traceable: Set it to True if the layer has no side effects and draws only from `ctx.uniform` and
             `ctx.normal`. It is then compiled as minidl's own layers are.
+        stepwise: Set it to True if padded steps cannot affect real ones: the layer treats each step by itself,
+            or reads `ctx.real_steps`.
 
     Examples:
         >>> import numpy as np
@@ -41,9 +43,7 @@ class Layer(Configurable):
 
     lr_scale: float = 1.0
     rowwise: bool = False
-    #: Whether it has no side effects and draws only from `ctx`, so that one run can be recorded and replayed.
     traceable: bool = False
-    #: Whether padded steps cannot affect real ones: it treats each step by itself, or reads `ctx.real_steps`.
     stepwise: bool = False
     #: Whether rows are mixed in training unless the layer is frozen, although it is `rowwise` otherwise.
     uses_batch_statistics: ClassVar[bool] = False

@@ -19,7 +19,7 @@ Path = tuple[Layer, ...]
 # --8<-- [start:chain]
 def forward_along(layers: Path, x: np.ndarray, ctx: Context) -> np.ndarray:
     for position, layer in enumerate(layers):
-        child = ctx.child(position, layer)
+        child = ctx.child(position, layer) if ctx.needs_backward else ctx.fresh(layer)
         child.real_steps = ctx.real_steps
         x = layer.forward(x, child)
         ctx.real_steps = child.real_steps if x.ndim == 3 else None  # only a sequence has steps

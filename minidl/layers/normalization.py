@@ -162,14 +162,13 @@ class LayerNorm(Normalization):
     """
 
     def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
-        centred = x - x.mean(axis=-1, keepdims=True)
-        return self.normalize(centred, (centred * centred).mean(axis=-1, keepdims=True), ctx)
+        centred = x - ops.mean_across(x)
+        return self.normalize(centred, ops.mean_across(centred * centred), ctx)
 
     def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
         self.learn(grad, ctx)
         grad = grad * self.scale.value
-        through_variance = (grad * ctx.standard).mean(axis=-1, keepdims=True)
-        through_mean = grad.mean(axis=-1, keepdims=True)
+        through_mean, through_variance = ops.mean_across(grad), ops.mean_across(grad * ctx.standard)
         return (grad - through_mean - ctx.standard * through_variance) * ctx.precision
 
 

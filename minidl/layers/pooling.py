@@ -10,7 +10,7 @@ from minidl.layers.windows import Windowed, Windowed1D, check_images
 from minidl.support import Pair, Shape, pair, whole
 
 
-def _check_margins(size: int, stride: int, padding: str | int) -> None:
+def _check_margins(size: int, padding: str | int) -> None:
     if isinstance(padding, int) and padding >= size:
         raise ValueError(f"padding must be less than the size, {size}, or a window is empty, but it is {padding}.")
 
@@ -22,8 +22,8 @@ class Pool2D(Windowed):
         self, size: int | Pair = 2, *, stride: int | Pair | None = None, padding: str | int | Pair = "valid"
     ) -> None:
         super().__init__(pair("size", size), size if stride is None else stride, padding)
-        for window in self.windows():
-            _check_margins(*window)
+        for side, _, margin in self.windows():
+            _check_margins(side, margin)
 
 
 class MaxPool2D(Pool2D):
@@ -136,7 +136,7 @@ class MaxPool1D(Windowed1D):
     def __init__(self, size: int = 2, *, stride: int | None = None, padding: str | int = "valid") -> None:
         self.size = whole("size", size)
         super().__init__(size if stride is None else stride, padding)
-        _check_margins(*self.window())
+        _check_margins(self.size, self.padding)
 
     def window(self) -> tuple[int, int, str | int]:
         return self.size, self.stride, self.padding

@@ -18,11 +18,6 @@ def _shapes_along(layers: Iterable[Layer], shape: Shape) -> Iterator[tuple[Layer
         yield layer, shape, (shape := layer.output_shape(shape))
 
 
-def output_sizes(layers: Iterable[Layer], shape: Shape) -> Iterator[int]:
-    """How many values each layer, nested ones too, gives for one row."""
-    return (math.prod(output) for _, _, output in _shapes_along(layers, shape))
-
-
 def values_per_row(layers: Iterable[Layer], shape: Shape) -> int:
     """Roughly how many values a row takes up on its way through."""
     return math.prod(shape) + sum(

@@ -31,10 +31,8 @@ def check_images(layer: Layer, input_shape: Shape) -> None:
     """Refuse rows that are not `(height, width, channels)`."""
     if len(input_shape) != 3:
         raise ValueError(
-            f"{type(layer).__name__} takes images of shape (n, height, width, channels), "
-            "but each row has shape "
-            f"{input_shape}. Pass x[..., None] to add a channel axis or x[None] for one image, "
-            "or use Reshape."
+            f"{type(layer).__name__} takes images of shape (n, height, width, channels), but each row has shape "
+            f"{input_shape}. Pass x[..., None] to add a channel axis or x[None] for one image, or use Reshape."
         )
 
 

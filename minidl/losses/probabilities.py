@@ -8,7 +8,8 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from minidl.layers.activations import Sigmoid, Softmax, inside, sigmoid
+from minidl import ops
+from minidl.layers.activations import Sigmoid, Softmax, inside
 from minidl.layers.base import Layer
 from minidl.losses.base import Loss, RowLosses, mean_by_row, one_target_for_many_positions, row_sums
 from minidl.support import Shape, real, validation, whole
@@ -136,10 +137,10 @@ class CrossEntropy(LogLoss):
             losses, grad = self.log_terms(outputs, targets, inside(outputs))
             return losses.sum(axis=-1), grad
         # --8<-- [start:joined]
-        shifted = outputs - outputs.max(axis=-1, keepdims=True)
+        shifted = outputs - ops.max_across(outputs)
         powers = np.exp(shifted)
-        total = powers.sum(axis=-1, keepdims=True)
-        return (targets * (np.log(total) - shifted)).sum(axis=-1), powers / total - targets
+        total = ops.sum_across(powers)
+        return ops.sum_across(targets * (np.log(total) - shifted))[..., 0], powers / total - targets
         # --8<-- [end:joined]
 
     def check_targets(self, targets: np.ndarray, output_shape: Shape) -> np.ndarray:
@@ -244,10 +245,12 @@ class BinaryCrossEntropy(LogLoss):
             if_yes, yes_grad = self.log_terms(outputs, yes, inside(outputs))
             if_no, no_grad = self.log_terms(1 - outputs, no, 1 - inside(outputs))
             return mean_by_row(if_yes + if_no, yes_grad - no_grad)
-        # -log(sigmoid(z)) = max(-z, 0) + log(1 + exp(-|z|)), in which nothing overflows.
-        shared = np.log1p(np.exp(-np.abs(outputs)))
-        losses = yes * (shared - np.minimum(outputs, 0)) + no * (shared + np.maximum(outputs, 0))
-        return mean_by_row(losses, (yes + no) * sigmoid(outputs) - yes)
+        # With e = exp(-|z|), which cannot overflow, -log(sigmoid(z)) = max(-z, 0) + log(1 + e).
+        e = np.exp(-np.abs(outputs))
+        total, both, is_positive = 1 + e, yes + no, (outputs > 0).astype(outputs.dtype)
+        shared = np.log(total) + (e - (total - 1))  # with what the sum rounded away: np.log1p is far slower
+        losses = both * shared + outputs * (both * is_positive - yes)
+        return mean_by_row(losses, both * np.maximum(e, is_positive) / total - yes)
 
     def check_targets(self, targets: np.ndarray, output_shape: Shape) -> np.ndarray:
         targets = super().check_targets(targets, output_shape)

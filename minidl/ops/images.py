@@ -1,4 +1,4 @@
-"""Convolution, pooling, padding and shifting in NumPy.
+"""Pooling, padding and shifting in NumPy, and how images lie in memory.
 
 Images are indexed `(n, height, width, channels)`, but these functions store their results by *pixel*,
 `(height, width, channels, n)`, and return a transposed view. Each pixel is then one long contiguous run,
@@ -12,10 +12,10 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from minidl.ops.forms import primitive
-from minidl.ops.sums import feature_sums
 from minidl.support import Pair, Shape
 
 Margins = tuple[Pair, Pair]  # (top, bottom), (left, right)
+Tile = tuple[slice, slice]  # some rows and columns of pixels
 LONG_WINDOW = 64  # a longer side is summed in float64
 
 
@@ -24,69 +24,17 @@ def window_counts(image: Shape, size: Shape, stride: Pair) -> Pair:
     return (image[0] - size[0]) // stride[0] + 1, (image[1] - size[1]) // stride[1] + 1
 
 
-def _by_pixel(images: np.ndarray) -> np.ndarray:
+def by_pixel(images: np.ndarray) -> np.ndarray:
+    """Images as `(height, width, channels, n)` in C order, which takes no copy if they are stored so."""
     return np.ascontiguousarray(images.transpose(1, 2, 3, 0))
 
 
-def _by_image(pixels: np.ndarray) -> np.ndarray:
+def by_image(pixels: np.ndarray) -> np.ndarray:
+    """Undo `by_pixel`, as a view."""
     return pixels.transpose(3, 0, 1, 2)
 
 
-def _neighbours(pixels: np.ndarray, count: int, step: int) -> np.ndarray:
-    """A view of each `count` pixels in a row as one matrix of shape (count * channels, n)."""
-    height, width, channels, n = pixels.shape
-    shape = height, (width - count) // step + 1, count * channels, n
-    row, column = width * channels * n, step * channels * n
-    return np.ndarray(shape, pixels.dtype, pixels, 0, [pixels.itemsize * size for size in (row, column, n, 1)])
-
-
-@primitive
-def conv2d(x: np.ndarray, kernel: np.ndarray, bias: np.ndarray, stride: Pair) -> tuple[np.ndarray, np.ndarray]:
-    """The convolution, and what `conv2d_weight_grads` needs of `x`.
-
-    Once each pixel has those below it stacked onto its channels, every window is a matrix that already lies
-    in memory, and an output pixel is one matrix product.
-    """
-    height, width, _, filters = kernel.shape
-    below = sliding_window_view(_by_pixel(x), height, axis=0)[:: stride[0]].transpose(0, 1, 4, 2, 3)
-    stacked = np.ascontiguousarray(below).reshape(*below.shape[:2], -1, len(x))
-    windows = _neighbours(stacked, width, stride[1])
-    y = kernel.transpose(3, 1, 0, 2).reshape(filters, -1) @ windows
-    y += bias.repeat(len(x)).reshape(filters, -1)
-    return _by_image(y), windows
-
-
-@primitive
-def conv2d_weight_grads(
-    saved: np.ndarray, grad: np.ndarray, kernel_shape: Shape, stride: Pair
-) -> tuple[np.ndarray, np.ndarray]:
-    """The gradients of the kernel and of the bias."""
-    height, width, channels, filters = kernel_shape
-    grad = _by_pixel(grad)
-    total = _sum_pixels(saved @ grad.swapaxes(2, 3))
-    return total.reshape(width, height, channels, filters).swapaxes(0, 1), _sum_pixels(grad).sum(axis=1)
-
-
-def _sum_pixels(pixels: np.ndarray) -> np.ndarray:
-    return feature_sums(pixels.reshape(pixels.shape[0] * pixels.shape[1], -1)).reshape(pixels.shape[2:])
-
-
-@primitive
-def conv2d_input_grad(grad: np.ndarray, kernel: np.ndarray, shape: Shape, stride: Pair) -> np.ndarray:
-    """The gradient of the input, which had this `shape`: `conv2d`'s steps undone, last first."""
-    (height, width, channels, filters), (n, down, across, _) = kernel.shape, grad.shape
-    # Along a row, the gradient of a convolution is a convolution with the mirrored kernel.
-    spread = np.zeros((down, shape[2] + width - 1, filters, n), grad.dtype)
-    spread[:, width - 1 :: stride[1]][:, :across] = grad.transpose(1, 2, 3, 0)
-    mirrored = kernel[:, ::-1].swapaxes(1, 2).reshape(height * channels, -1)
-    stacked = (mirrored @ _neighbours(spread, width, 1)).reshape(down, shape[2], height, channels, n)
-    result = np.zeros((*shape[1:], n), grad.dtype)
-    for row in range(height):
-        result[row :: stride[0]][:down] += stacked[:, :, row]
-    return _by_image(result)
-
-
-def _taps(shape: Shape, size: Pair, stride: Pair) -> Iterator[tuple[slice, slice]]:
+def _taps(shape: Shape, size: Pair, stride: Pair) -> Iterator[Tile]:
     """For each place in a window, the index that picks that place out of every window."""
     down, across = window_counts(shape[1:], size, stride)
     for i, j in itertools.product(range(size[0]), range(size[1])):
@@ -116,7 +64,7 @@ def max_pool(x: np.ndarray, size: Pair, stride: Pair) -> np.ndarray:
 @primitive
 def max_pool_grad(grad: np.ndarray, x: np.ndarray, y: np.ndarray, size: Pair, stride: Pair) -> np.ndarray:
     """Each window's gradient goes to the first place that held its maximum."""
-    pixels, maxima, grad = _by_pixel(x), _by_pixel(y), _by_pixel(grad)
+    pixels, maxima, grad = by_pixel(x), by_pixel(y), by_pixel(grad)
     result, unclaimed = np.zeros(pixels.shape, grad.dtype), np.ones(maxima.shape, bool)
     for tap in _taps(x.shape, size, stride):
         wins = (pixels[tap] == maxima) & unclaimed
@@ -125,7 +73,7 @@ def max_pool_grad(grad: np.ndarray, x: np.ndarray, y: np.ndarray, size: Pair, st
             np.multiply(grad, wins, out=result[tap])
         else:
             result[tap] += grad * wins
-    return _by_image(result)
+    return by_image(result)
 
 
 @primitive
@@ -137,13 +85,13 @@ def avg_pool(x: np.ndarray, size: Pair, stride: Pair) -> np.ndarray:
 @primitive
 def avg_pool_grad(grad: np.ndarray, shape: Shape, size: Pair, stride: Pair) -> np.ndarray:
     """Each window's gradient is shared equally among its places."""
-    share = _by_pixel(grad) / (size[0] * size[1])
+    share = by_pixel(grad) / (size[0] * size[1])
     for width, line, step in ((grad.shape[2], (size[0], 1), (stride[0], 1)), (shape[2], (1, size[1]), (1, stride[1]))):
         result = np.zeros((shape[1], width, shape[3], shape[0]), grad.dtype)
         for tap in _taps((0, shape[1], width), line, step):
             result[tap] += share
         share = result
-    return _by_image(share)
+    return by_image(share)
 
 
 @primitive
@@ -151,7 +99,7 @@ def pad(x: np.ndarray, margins: Margins, value: float) -> np.ndarray:
     """Surround each image with `value`."""
     (top, bottom), (left, right) = margins
     n, height, width, channels = x.shape
-    result = _by_image(np.full((top + height + bottom, left + width + right, channels, n), value, x.dtype))
+    result = by_image(np.full((top + height + bottom, left + width + right, channels, n), value, x.dtype))
     result[:, top : top + height, left : left + width] = x
     return result
 

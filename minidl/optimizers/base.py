@@ -1,5 +1,6 @@
 """`Optimizer`: all that an update needs but its formula."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,10 +12,13 @@ from minidl.optimizers.packing import Memory, Pack
 from minidl.optimizers.schedules import Schedule
 from minidl.optimizers.trial import check_updates_in_place
 from minidl.support import Configurable, overrides, real, warn
+from minidl.support.threads import share_out
 
 Rate = float | Schedule
 #: Every so many steps, state that has decayed to almost nothing is set to 0, before it gets slow (subnormal).
 FLUSH_EVERY = 128
+#: From this many blocks on, threads share an update that is `traceable`, and so has no side effects.
+MANY_BLOCKS = 4
 
 
 class Optimizer(Configurable):
@@ -93,11 +97,19 @@ class Optimizer(Configurable):
             for grad in grads:
                 grad *= factor
         for blocks, lr, step in groups:
-            for weights, grad, *state in blocks:
-                if self.weight_decay:
-                    self.decay(weights, grad, lr)
-                self.update(weights, grad, state, lr, step)
-                grad[...] = 0
+            update = functools.partial(self._update_block, lr, step)
+            if len(blocks) >= MANY_BLOCKS and self.traceable and isinstance(blocks[0][0], np.ndarray):
+                share_out(update, blocks)
+            else:
+                for block in blocks:
+                    update(block)
+
+    def _update_block(self, lr: float, step: int, block: list[np.ndarray]) -> None:
+        weights, grad, *state = block
+        if self.weight_decay:
+            self.decay(weights, grad, lr)
+        self.update(weights, grad, state, lr, step)
+        grad[...] = 0
 
     @property
     def lr(self) -> Rate:

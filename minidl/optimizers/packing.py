@@ -10,7 +10,7 @@ import numpy as np
 from minidl.layers.parameter import Parameter
 
 ALIGNMENT = 16  # values: each parameter starts on a cache line
-BLOCK = 1 << 15  # values updated at a time, so that a formula's temporary arrays stay in cache
+BLOCK = 1 << 16  # values updated at a time: few enough for the cache, and enough for threads to share
 
 
 @dataclass

@@ -9,11 +9,10 @@ import contextvars
 import ctypes
 import functools
 import os
+import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
-
-import numpy as np
 
 HUGE_PRODUCT = 4_000_000_000  # multiplications: enough to outlast the stalls of BLAS's threads
 LIMIT_VARIABLES = ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"]
@@ -150,23 +149,53 @@ def _limits_of_the_process() -> list[int]:
     return [cores, *(int(value) for value in values if value.isdecimal() and int(value))]
 
 
-@functools.cache
-def _pool() -> Any:
-    from concurrent.futures import ThreadPoolExecutor
+class _Job:
+    """Work that is offered to the helpers. A `Future` would do, but takes several times as long to hand over."""
 
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="minidl")
+    def __init__(self, work: Callable[[], None]) -> None:
+        self.work: Callable[[], None] | None = work
+        self.failure: BaseException | None = None
+        self.lock = threading.Lock()
+
+    def run(self) -> None:
+        with self.lock:
+            try:
+                if self.work:
+                    self.work()
+            except BaseException as failure:
+                self.failure = failure
+
+    def withdraw(self) -> BaseException | None:
+        """Wait for it if it has begun, and return what it raised."""
+        with self.lock:
+            self.work = None
+        return self.failure
+
+
+@functools.cache
+def _pool() -> tuple[queue.SimpleQueue[_Job], list[threading.Thread]]:
+    return queue.SimpleQueue(), []
+
+
+def _help(offers: queue.SimpleQueue[_Job]) -> None:
+    while True:
+        offers.get().run()
 
 
 def with_helpers(work: Callable[[int], None], threads: int) -> None:
     """Run `work(0)` here and `work(1)`, ... on the pool. `work(0)` must do whatever no helper has taken."""
-    helpers = []
+    jobs = [_Job(functools.partial(contextvars.copy_context().run, work, thread)) for thread in range(1, threads)]
     try:
         with contextlib.suppress(RuntimeError):  # no thread can start once the main one has ended
-            for thread in range(1, threads):
-                helpers.append(_pool().submit(contextvars.copy_context().run, work, thread))
+            for number, job in enumerate(jobs):
+                offers, helpers = _pool()
+                if number == len(helpers):
+                    (helper := threading.Thread(target=_help, args=[offers], name="minidl", daemon=True)).start()
+                    helpers.append(helper)
+                offers.put(job)
         work(0)
     finally:
-        failures = [helper.exception() for helper in helpers if not helper.cancel()]
+        failures = [job.withdraw() for job in jobs]
     for failure in filter(None, failures):
         raise failure
 
@@ -194,6 +223,14 @@ def in_parallel(task: Callable[[int], None], count: int) -> None:
     with_helpers(work, min(count, thread_count()))
 
 
+def share_out(task: Callable[[Any], None], pieces: Sequence[Any]) -> None:
+    """Run `task` on each piece: in parallel if there are idle threads, and otherwise in turn."""
+    if has_idle_threads():
+        return in_parallel(lambda index: task(pieces[index]), len(pieces))
+    for piece in pieces:
+        task(piece)
+
+
 def has_idle_threads() -> bool:
     """Whether BLAS is held to one thread, and minidl's own threads have no work either."""
     return single_threaded_blas.mine.depth > 0 and not _sharing_out.get()
@@ -206,13 +243,3 @@ def _forget_other_threads() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_other_threads)
-
-
-@functools.cache
-def keep_freed_memory() -> None:
-    """Have the C allocator reuse the memory of temporary arrays, so that layers need no scratch arrays.
-
-    glibc returns large blocks to the system, and pays to fault them in again, until it has seen a larger
-    block freed (up to 32 MiB). This one is never touched, so it costs nothing, with any allocator.
-    """
-    np.empty(31 << 20, np.uint8)

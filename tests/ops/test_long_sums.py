@@ -30,3 +30,19 @@ def test_feature_sums(arrange):
     sums = ops.feature_sums(x)
     assert sums.dtype == np.float32
     np.testing.assert_allclose(sums, 0.1 * x.size / x.shape[-1], rtol=1e-5)
+
+
+@pytest.mark.parametrize("n", [1, 3])
+def test_feature_sums_of_images_stored_by_pixel(n):
+    x = np.full((1000, 1000, 2, n), 0.1, np.float32).transpose(3, 0, 1, 2)[:, 1:, 1:]
+    np.testing.assert_allclose(ops.feature_sums(x), np.full(2, 0.1 * n * 999**2, np.float32), rtol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize("shape", [(7,), (0, 3), (5, 1), (2, 3, 16), (3, 1000)])
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("name", ["sum", "mean", "max"])
+def test_reductions_across_the_features(shape, order, name):
+    x = np.asarray(np.random.default_rng(0).random(shape, np.float32), order=order)
+    x.flat[:1] = np.nan
+    expected = getattr(x, name)(axis=-1, keepdims=True)
+    np.testing.assert_allclose(getattr(ops, f"{name}_across")(x), expected, rtol=1e-5, strict=True)

@@ -36,6 +36,19 @@ def test_blas_has_one_thread_in_every_helper(two_threads):
     assert seen == [{1}, {1}] and limits() == {2}
 
 
+def test_an_error_in_a_helper_reaches_the_caller_and_the_helper_lives_on(two_threads):
+    both_began, caller = threading.Barrier(2, timeout=60), threading.current_thread()
+
+    def task(_):
+        both_began.wait()
+        if threading.current_thread() is not caller:
+            raise KeyError("in a helper")
+
+    for _ in range(2):
+        with pytest.raises(KeyError, match="in a helper"):
+            threads.in_parallel(task, 2)
+
+
 def test_a_limit_of_one_starts_no_helper(two_threads, monkeypatch):
     monkeypatch.setattr(threads, "_pool", lambda: pytest.fail("a helper was asked for"))
     done = []

@@ -1,0 +1,138 @@
+"""Convolution in NumPy, on images stored by pixel: each pixel of a result is one matrix product.
+
+The work is cut into tiles, which minidl's threads share. They depend on the shapes alone, so the bits do not depend
+on the number of threads.
+"""
+
+import math
+
+import numpy as np
+
+from minidl.ops.forms import primitive
+from minidl.ops.images import Tile, by_image, by_pixel, pad, window_counts
+from minidl.ops.products import piece_count
+from minidl.ops.sums import feature_sums
+from minidl.support import Pair, Shape
+from minidl.support.threads import share_out
+
+FEW_IMAGES = 12  # with fewer, one product for each pixel is too thin to be quick
+
+
+def _neighbours(pixels: np.ndarray, count: int, step: int) -> np.ndarray:
+    """A view of each `count` pixels in a row as one matrix of shape (count * channels, n)."""
+    height, width, channels, n = pixels.shape
+    shape = height, (width - count) // step + 1, count * channels, n
+    row, column = width * channels * n, step * channels * n
+    return np.ndarray(shape, pixels.dtype, pixels, 0, [pixels.itemsize * size for size in (row, column, n, 1)])
+
+
+def _runs(length: int, multiplications: int) -> list[slice]:
+    """A line of pixels in even parts."""
+    count = min(piece_count(multiplications), length)
+    return [slice(length * i // count, length * (i + 1) // count) for i in range(count)]
+
+
+def _tiles(y: np.ndarray, kernel_shape: Shape) -> list[Tile]:
+    """The output of a convolution in bands of rows, or a single row in parts."""
+    (down, across), work = y.shape[:2], y.size * math.prod(kernel_shape[:3])
+    if down == 1:
+        return [(slice(0, 1), columns) for columns in _runs(across, work)]
+    return [(rows, slice(0, across)) for rows in _runs(down, work)]
+
+
+def _windows(pixels: np.ndarray, size: Shape, stride: Pair, tile: Tile) -> np.ndarray:
+    """The windows of one tile of the output, as `(rows, columns, width * height * channels, n)`.
+
+    Once each pixel has those below it stacked onto its channels, every window is a matrix that already lies in memory.
+    """
+    (rows, columns), (_, _, channels, n), (row, column, *inner) = tile, pixels.shape, pixels.strides
+    shape = rows.stop - rows.start, (columns.stop - columns.start - 1) * stride[1] + size[1], size[0], channels, n
+    start = rows.start * stride[0] * row + columns.start * stride[1] * column
+    below = np.ndarray(shape, pixels.dtype, pixels, start, (stride[0] * row, column, row, *inner))
+    return _neighbours(np.ascontiguousarray(below).reshape(*shape[:2], -1, n), size[1], stride[1])
+
+
+def _times(matrix: np.ndarray, pixels: np.ndarray, out: np.ndarray) -> np.ndarray:
+    """`matrix` times each pixel."""
+    if pixels.shape[3] >= FEW_IMAGES:
+        return np.matmul(matrix, pixels, out=out)
+    by_row = out.swapaxes(2, 3)
+    by_row[...] = (_as_rows(pixels) @ matrix.T).reshape(by_row.shape)
+    return out
+
+
+def _as_rows(pixels: np.ndarray) -> np.ndarray:
+    """One matrix, with a row for each pixel of each image."""
+    return np.ascontiguousarray(pixels.swapaxes(2, 3)).reshape(-1, pixels.shape[2])
+
+
+@primitive
+def conv2d(x: np.ndarray, kernel: np.ndarray, bias: np.ndarray, stride: Pair) -> tuple[np.ndarray, np.ndarray]:
+    """The convolution, and what `conv2d_weight_grads` needs of `x`."""
+    pixels, filters = by_pixel(x), kernel.shape[3]
+    y = np.empty((*window_counts(pixels.shape, kernel.shape, stride), filters, len(x)), np.result_type(x, kernel))
+    matrix, biases = kernel.swapaxes(0, 1).reshape(-1, filters).T, bias.repeat(len(x)).reshape(filters, -1)
+
+    def convolve(tile: Tile) -> None:
+        part = _times(matrix, _windows(pixels, kernel.shape, stride, tile), y[tile])
+        part += biases
+
+    share_out(convolve, _tiles(y, kernel.shape))
+    return by_image(y), pixels
+
+
+@primitive
+def conv2d_weight_grads(
+    saved: np.ndarray, grad: np.ndarray, kernel_shape: Shape, stride: Pair
+) -> tuple[np.ndarray, np.ndarray]:
+    """The gradients of the kernel and of the bias."""
+    (height, width, channels, filters), grad = kernel_shape, by_pixel(grad)
+    tiles = _tiles(grad, kernel_shape)
+    kernels = np.empty((len(tiles), width * height * channels, filters), np.result_type(saved, grad))
+    biases = np.empty((len(tiles), filters), grad.dtype)
+
+    def add_up(i: int) -> None:
+        windows, part = _windows(saved, kernel_shape, stride, tiles[i]), grad[tiles[i]]
+        if 4 * part.shape[3] >= filters:
+            kernels[i] = _sum_pixels(windows @ part.swapaxes(2, 3))
+        else:  # the pixels' products would be far larger than their windows
+            np.matmul(_as_rows(windows).T, _as_rows(part), out=kernels[i])
+        biases[i] = _sum_pixels(part).sum(axis=1)
+
+    share_out(add_up, range(len(tiles)))
+    return kernels.sum(axis=0).reshape(width, height, channels, filters).swapaxes(0, 1), biases.sum(axis=0)
+
+
+def _sum_pixels(pixels: np.ndarray) -> np.ndarray:
+    return feature_sums(pixels.reshape(pixels.shape[0] * pixels.shape[1], -1)).reshape(pixels.shape[2:])
+
+
+@primitive
+def conv2d_input_grad(grad: np.ndarray, kernel: np.ndarray, shape: Shape, stride: Pair) -> np.ndarray:
+    """The gradient of the input, which had this `shape`: `conv2d`'s steps undone, last first.
+
+    Along a row, that is a convolution with the mirrored kernel. With a stride of s, every s-th column of the input
+    met only every s-th column of the kernel, so there are s smaller convolutions.
+    """
+    (height, width, channels, _), (n, _, across, _), step = kernel.shape, grad.shape, stride[1]
+    margin = (width - 1) // step
+    padded = by_pixel(pad(grad, ((0, 0), (margin, -(-shape[2] // step) - across)), 0.0))
+    result = np.zeros((*shape[1:], n), grad.dtype)
+    for first in range(min(step, width)):
+        mirrored = kernel[:, first::step][:, ::-1]
+        windows = _neighbours(padded, mirrored.shape[1], 1)[:, margin + 1 - mirrored.shape[1] :]
+        _add_columns(mirrored.swapaxes(1, 2).reshape(height * channels, -1), windows, result[:, first::step], stride[0])
+    return by_image(result)
+
+
+def _add_columns(matrix: np.ndarray, windows: np.ndarray, result: np.ndarray, step: int) -> None:
+    """Add `matrix` times each window to the pixels that `_windows` would have stacked there."""
+    down, (_, across, channels, n) = len(windows), result.shape
+
+    def add(columns: slice) -> None:
+        stacked = np.empty((down, columns.stop - columns.start, len(matrix), n), result.dtype)
+        _times(matrix, windows[:, columns], stacked)
+        for row in range(len(matrix) // channels):
+            result[row::step, columns][:down] += stacked[:, :, row * channels : (row + 1) * channels]
+
+    share_out(add, _runs(across, down * across * n * matrix.size))
