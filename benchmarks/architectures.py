@@ -6,11 +6,13 @@ CHARACTERS = 65  # in Tiny Shakespeare
 BATCH_NORM, LAYER_NORM = ("BatchNorm",), ("LayerNorm",)
 
 
-def gpt(blocks: int, width: int, heads: int, length: int) -> tuple[Layer, ...]:
+def gpt(
+    blocks: int, width: int, heads: int, length: int, tokens: int = CHARACTERS, gelu: str = "GELU"
+) -> tuple[Layer, ...]:
     attend = ("Residual", (LAYER_NORM, ("SelfAttention", heads)))
-    mix = ("Residual", (LAYER_NORM, *dense(4 * width, width, between=("GELU",))))
-    embed = ("Embedding", CHARACTERS, width), ("PositionEmbedding", length)
-    return (*embed, *(attend, mix) * blocks, LAYER_NORM, *dense(CHARACTERS), SOFTMAX)
+    mix = ("Residual", (LAYER_NORM, *dense(4 * width, width, between=(gelu,))))
+    embed = ("Embedding", tokens, width), ("PositionEmbedding", length)
+    return (*embed, *(attend, mix) * blocks, LAYER_NORM, *dense(tokens), SOFTMAX)
 
 
 def conv1d(first: int, second: int, size: int, classes: int) -> tuple[Layer, ...]:
@@ -46,3 +48,5 @@ ARCHITECTURES = {
         dense(64, 64, 1, between=("SiLU",)), "random", (20,), rows=32_000, batch=32, goal=0.08, loss="Quantile"
     ),
 }  # fmt: skip
+
+RECORDED = ("relu-adam", "gpt", "lstm", "resnet")  # the workloads whose first step is timed

@@ -14,6 +14,9 @@ def training_data(workload: Workload) -> tuple[np.ndarray, np.ndarray]:
         return synthetic(workload)
     if workload.data == "signals":
         return signals(workload)
+    if workload.data in ("any-tokens", "any-pixels"):  # only to predict from
+        x = np.random.default_rng(0).random((workload.rows, *workload.shape), np.float32)
+        return (x * workload.outputs).astype(np.int64) if "tokens" in workload.data else x, np.zeros(len(x))
 
     # Imported here so that a peer's whole-process run, which also uses this module, does not pay for it.
     from minidl.data import load_fashion_mnist, load_mnist, load_shakespeare
@@ -27,10 +30,6 @@ def training_data(workload: Workload) -> tuple[np.ndarray, np.ndarray]:
     x, y = x[: workload.rows], y[: workload.rows].astype(np.int64)
     if workload.data == "halved-fashion":
         x = x[:, ::2, ::2]
-    if workload.data == "tinted-fashion":
-        rng = np.random.default_rng(0)
-        x = np.pad(x, [(0, 0), (2, 2), (2, 2), (0, 0)]) * rng.uniform(0.5, 1, (len(x), 1, 1, 3))
-        x += rng.normal(0, 0.05, x.shape)
     x = x.reshape(len(x), *workload.shape).astype(np.float32)
     if workload.data == "mnist-to-itself":
         return x, x

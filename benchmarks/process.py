@@ -5,10 +5,12 @@ import re
 import runpy
 import sys
 import time
+import timeit
 from dataclasses import replace
 from pathlib import Path
 
-from arrays import synthetic
+from architectures import ARCHITECTURES, RECORDED
+from arrays import synthetic, training_data
 from frameworks import FRAMEWORKS
 from workloads import MAIN, RECIPES
 
@@ -36,6 +38,17 @@ def first_use(framework: str) -> dict[str, float]:
     return {}
 
 
+def recording(framework: str) -> dict[str, float]:
+    """What a new model's first step takes beyond a warm one, once another model has loaded the kernels."""
+    make_trainer, workloads, seconds = FRAMEWORKS[framework].load(), MAIN | ARCHITECTURES, {}
+    for name in ("table", *RECORDED):
+        workload = replace(workloads[name], rows=workloads[name].batch)
+        epoch = make_trainer(workload, *training_data(workload)).epoch
+        first, *later = timeit.repeat(epoch, "gc.enable()", repeat=3, number=1)
+        seconds[name] = first - min(later)
+    return seconds
+
+
 def example(framework: str, script: str, *flags: str) -> dict[str, float]:
     """Run one of the examples as a user would."""
     FRAMEWORKS[framework].load()
@@ -51,5 +64,5 @@ def peak_megabytes() -> float:
 
 
 if __name__ == "__main__":
-    result = {"train": train, "first_use": first_use, "example": example}[sys.argv[1]](*sys.argv[2:])
+    result = {job.__name__: job for job in (train, first_use, recording, example)}[sys.argv[1]](*sys.argv[2:])
     print(json.dumps({**result, "finished": time.time(), "megabytes": peak_megabytes()}))

@@ -9,10 +9,9 @@ from importlib.metadata import version
 from pathlib import Path
 from statistics import geometric_mean
 
-from architectures import ARCHITECTURES
+from architectures import ARCHITECTURES, RECORDED
 from drawn import DRAWN
 from frameworks import FAST, FRAMEWORKS, NUMPY, TORCH
-from held_out import HELD_OUT
 from threadpoolctl import threadpool_info
 from timing import Entry, Row, best_peer
 from workloads import EXAMPLES, MAIN, RECIPES, Layer, Workload
@@ -27,24 +26,24 @@ TITLES = {
     "architectures": "Warm epoch, eight architectures",
     "drawn": "Warm epoch, held-out shapes drawn at random",
     "epoch": "Warm epoch, dense and convolutional networks",
-    "held-out": "Warm epoch, held-out dense and convolutional networks",
-    "late": "Early and late epochs",
     "predict": "Predicting with 784-256-128-10",
+    "pretrained": "Predicting with GPT-2 and ResNet-18",
     "layers": "Layers: 40 steps of a model that is little else",
     "methods": "Other methods",
     "process": "Whole process, from starting Python to the test score",
     "examples": "The examples, as whole processes",
-    "scale": "Memory-mapped rows",
+    "scale": "Many memory-mapped rows, and late epochs",
     "startup": "Start-up",
 }
-EPOCHS = {"architectures": ARCHITECTURES, "drawn": DRAWN, "epoch": MAIN, "held-out": HELD_OUT}
+EPOCHS = {"architectures": ARCHITECTURES, "drawn": DRAWN, "epoch": MAIN}
 WORKLOADS = EPOCHS | {"process": {name: recipe.workload for name, recipe in RECIPES.items()}}
 CHARTED = "epoch"
 VECTORS = {"avx512f": "AVX-512", "avx2": "AVX2", "asimd": "NEON"}
 # The columns of ratios in a section: whose speed, over whose. None is the fastest peer in the row.
-OVER_BEST = [(FAST, None), (NUMPY, None)]
 OVER_TORCH = [(FAST, TORCH), (NUMPY, TORCH)]
-RATIOS = dict.fromkeys([*EPOCHS, "predict"], OVER_BEST + OVER_TORCH) | dict.fromkeys(["layers", "methods"], OVER_TORCH)
+RATIOS = dict.fromkeys([*EPOCHS, "predict", "pretrained"], ((FAST, None), *OVER_TORCH))
+RATIOS |= dict.fromkeys(["layers", "methods"], OVER_TORCH)
+AVERAGED = [*EPOCHS, "layers"]
 
 
 def table(header: list[str], rows: Iterable[list[str]], text_columns: int = 1) -> str:
@@ -79,26 +78,24 @@ def cell(entry: Entry) -> str:
     return entry.note or duration(entry.value())
 
 
-def time_table(rows: dict[str, Row]) -> str:
-    names, lines = list(next(iter(rows.values()))), []
-    for title, row in rows.items():
-        best = min((entry.value() for entry in row.values() if entry.value() > 0), default=None)
-        lines.append([title, *(f"**{cell(e)}**" if e.value() == best else cell(e) for e in row.values())])
-    return table(["time", *map(label, names)], lines)
-
-
 def speedup(row: Row, name: str, other: str | None) -> float:
     """The speed of `name` over that of `other` (None is the best peer), or NaN if either is missing."""
     return (row.get(other, Entry()).value() if other else best_peer(row)) / row.get(name, Entry()).value()
 
 
-def ratio_table(rows: dict[str, Row], pairs: list[tuple[str, str | None]], with_mean: bool) -> str:
+def time_table(rows: dict[str, Row], pairs: Iterable[tuple[str, str | None]], with_mean: bool) -> str:
+    """Each row's times, with the best in bold, and then these ratios of speeds."""
     pairs = [pair for pair in pairs if any(speedup(row, *pair) > 0 for row in rows.values())]
-    lines = {title: [speedup(row, *pair) for pair in pairs] for title, row in rows.items()}
-    if with_mean and len(lines) > 1:
-        lines["**geometric mean**"] = [geometric_mean(column) for column in zip(*lines.values(), strict=True)]
-    header = ["speed", *(f"{label(name)} over {label(other)}" for name, other in pairs)]
-    return table(header, ([title, *map(ratio, values)] for title, values in lines.items())) if pairs else ""
+    names, lines = list(next(iter(rows.values()))), []
+    for title, row in rows.items():
+        best = min((entry.value() for entry in row.values() if entry.value() > 0), default=None)
+        times = (f"**{cell(entry)}**" if entry.value() == best else cell(entry) for entry in row.values())
+        lines.append([title, *times, *(ratio(speedup(row, *pair)) for pair in pairs)])
+    if with_mean and pairs and len(rows) > 1:
+        means = (geometric_mean([speedup(row, *pair) for row in rows.values()]) for pair in pairs)
+        lines.append(["**geometric mean**", *[""] * len(names), *map(ratio, means)])
+    ratios = (f"{label(name).removeprefix('minidl ')} over {label(other)}" for name, other in pairs)
+    return table(["", *map(label, names), *ratios], lines)
 
 
 def process_table(rows: dict[str, Row]) -> str:
@@ -125,6 +122,8 @@ def startup_table(rows: dict[str, Row]) -> str:
     for cache, words in (("empty cache", ", compiling its kernels"), ("cached", "")):
         for name, entry in rows[cache].items():
             lines.append([f"a process that takes four steps of three networks: {label(name)}{words}", cell(entry)])
+    for entry in rows["recording"].values():
+        lines += [[f"recording a new model: {name}", entry.note or duration(entry.value(name))] for name in RECORDED]
     return table(["", "time"], lines)
 
 
@@ -196,22 +195,21 @@ def machine(frameworks: Iterable[str]) -> str:
 def markdown(section: str, rows: dict[str, Row], rounds: int) -> str:
     """A section that stands by itself: how it was measured, its figures and its workloads."""
     frameworks = [name for name in FRAMEWORKS if any(name in row for row in rows.values())]
-    draw = {"process": process_table, "examples": examples_table, "startup": startup_table}.get(section, time_table)
+    draw = {"process": process_table, "examples": examples_table, "startup": startup_table}.get(section)
     blocks = [
         f"## {TITLES[section]}",
         f"`python benchmarks/run.py --only {section} --rounds {rounds}`: {machine(frameworks)}",
         f"![The times of the table below]({section}.svg)" * (section == CHARTED),
-        draw(rows),
-        ratio_table(rows, RATIOS.get(section, []), with_mean=section != "predict"),
+        draw(rows) if draw else time_table(rows, RATIOS.get(section, []), with_mean=section in AVERAGED),
         workload_table({name: WORKLOADS[section][name] for name in rows}) if section in WORKLOADS else "",
     ]
     return "\n\n".join(filter(None, blocks))
 
 
 def publish(page: Path, section: str) -> None:
-    """Put a section on the page, in place of the one with its title. The others stay as they are."""
+    """Put a section on the page, in place of the one with its title. The other sections stay as they are."""
     earlier = re.split(r"\n(?=## )", page.read_text(encoding="utf-8"))[1:] if page.exists() else []
     by_title = {text.splitlines()[0].removeprefix("## "): text.strip() for text in [*earlier, section]}
-    ordered = [by_title[title] for title in dict.fromkeys([*TITLES.values(), *by_title]) if title in by_title]
+    ordered = [by_title[title] for title in TITLES.values() if title in by_title]
     page.parent.mkdir(parents=True, exist_ok=True)
     page.write_text("\n\n".join([HEADING, *ordered]) + "\n", encoding="utf-8")

@@ -16,10 +16,10 @@ from architectures import ARCHITECTURES
 from arrays import write_mnist
 from drawn import DRAWN
 from frameworks import FAST, FRAMEWORKS, JAX, MINIDL, NUMPY, ONNX, TORCH
-from held_out import HELD_OUT
+from pretrained import GPT2, RESNET18
 from timing import Entry, Row, alternate, time_case, time_process, workers
 from worker import Case
-from workloads import EXAMPLES, LATE_EPOCH, LAYERS, MAIN, MAPPED, MAPPED_ROWS, METHODS, RECIPES
+from workloads import EXAMPLES, LATE_EPOCH, LAYERS, MAIN, MAPPED, MAPPED_ROWS, METHODS, RECIPES, STREAMED
 
 HERE = Path(__file__).resolve().parent
 PROCESS = HERE / "process.py"
@@ -43,21 +43,22 @@ class Benchmark:
         return [name for name in names if name in self.frameworks]
 
     def chosen(self, table: dict) -> dict:
-        """The rows that --workloads names. "GELU" names both "GELU, small" and "GELU, large"."""
+        """The rows that --workloads names. "save" names both "save, small" and "save, large"."""
         if not self.workloads:
             return table
         return {name: row for name, row in table.items() if {name, *name.split(", ")} & set(self.workloads)}
 
-    def time_cases(self, cases: dict[str, Case], frameworks: list[str], budget: float) -> Rows:
-        if cases and frameworks:
-            with workers(frameworks) as remotes:
-                for name, case in cases.items():
-                    yield name, time_case(case, remotes, self.rounds, budget)
+    def time_cases(self, cases: dict[str, Case], frameworks: list[str], budget: float, afresh: bool = False) -> Rows:
+        """With `afresh`, minidl inherits no heap that an earlier row has grown. The peers do, which only helps them."""
+        with workers(frameworks) as remotes:
+            for name, case in self.chosen(cases).items() if frameworks else ():
+                yield name, time_case(case, remotes, self.rounds, budget)
+                for framework in self.among(*MINIDL) if afresh else ():
+                    remotes[framework].stop()
 
     def time_epochs(self, workloads: dict, *peers: str) -> Rows:
-        # Fresh processes for each workload, so that none inherits a heap that an earlier one has grown.
-        for name, workload in self.chosen(workloads).items():
-            yield from self.time_cases({name: Case(workload)}, self.among(*MINIDL, TORCH, *JAX, *peers), budget=0.2)
+        cases = {name: Case(workload) for name, workload in workloads.items()}
+        return self.time_cases(cases, self.among(*MINIDL, TORCH, *JAX, *peers), budget=0.2, afresh=True)
 
     def architectures(self) -> Rows:
         return self.time_epochs(ARCHITECTURES)
@@ -67,15 +68,6 @@ class Benchmark:
 
     def epoch(self) -> Rows:
         return self.time_epochs(MAIN, "keras", "sklearn")
-
-    def held_out(self) -> Rows:
-        return self.time_epochs(HELD_OUT, "keras", "sklearn")
-
-    def late(self) -> Rows:
-        early = Case(MAIN["relu-adam"])
-        late = replace(early, warm_ups=LATE_EPOCH)
-        cases = {"relu-adam, early": early, f"relu-adam, after {LATE_EPOCH} epochs": late}
-        return self.time_cases(self.chosen(cases), self.among(*MINIDL), budget=0.2)
 
     def process(self) -> Rows:
         def measure(recipe: str, framework: str) -> dict[str, float]:
@@ -101,12 +93,23 @@ class Benchmark:
             for name, method in (("fit", "epoch"), ("evaluate", "evaluate"), ("predict", "predict"))
             for rows in MAPPED_ROWS
         }
-        return self.time_cases(self.chosen(cases), self.among(*MINIDL), budget=0.05)
+        cases["relu-adam, early"] = Case(MAIN["relu-adam"])
+        cases[f"relu-adam, after {LATE_EPOCH} epochs"] = Case(MAIN["relu-adam"], warm_ups=LATE_EPOCH)
+        return self.time_cases(cases, self.among(*MINIDL), budget=0.05)
 
     def predict(self) -> Rows:
         workload = replace(MAIN["relu-adam"], rows=10_000)
         cases = {"1 row": Case(workload, "predict", 1), "10,000 rows": Case(workload, "predict", 10_000)}
         return self.time_cases(cases, self.among(*MINIDL, TORCH, "jax", ONNX), budget=0.2)
+
+    def pretrained(self) -> Rows:
+        cases = {
+            "GPT-2 small, 1 token": Case(GPT2, "predict", steps=1),
+            "GPT-2 small, 128 tokens": Case(GPT2, "predict"),
+            "ResNet-18, 1 image": Case(RESNET18, "predict", 1),
+            "ResNet-18, 16 images": Case(RESNET18, "predict"),
+        }
+        return self.time_cases(cases, self.among(*MINIDL, TORCH, ONNX), budget=0.3)
 
     def startup(self) -> Rows:
         def first_use(framework: str) -> dict[str, float]:
@@ -116,25 +119,28 @@ class Benchmark:
         yield ("import", alternate(imports, 3 * self.rounds, lambda name: time_process("-c", IMPORT.format(name))))
         yield "empty cache", alternate({name: Entry() for name in self.among(FAST)}, 1, first_use)
         yield "cached", alternate({name: Entry() for name in self.among(FAST, NUMPY)}, self.rounds, first_use)
+        recording = partial(time_process, PROCESS, "recording")
+        yield "recording", alternate({name: Entry() for name in self.among(FAST)}, self.rounds, recording)
 
     def layers(self) -> Rows:
-        cases = {f"{name}, {size}": Case(LAYERS[size][name]) for name in LAYERS["small"] for size in LAYERS}
-        return self.time_cases(self.chosen(cases), self.among(*MINIDL, TORCH), budget=0.05)
+        cases = {name: Case(workload) for name, workload in LAYERS.items()}
+        return self.time_cases(cases, self.among(*MINIDL, TORCH), budget=0.05)
 
     def methods(self) -> Rows:
         cases = {}
         for size, workload in METHODS.items():
             cases[f"evaluate, {size}"] = Case(workload, "evaluate")
-            for method in ("train_step", "save", "load"):
-                cases[f"{method}, {size}"] = Case(workload, method, workload.batch, self.folder)
+            for method in ("train_step", "open_loop", "save", "load"):
+                cases[f"{method}, {size}"] = Case(workload, method, workload.batch, path=self.folder)
+            cases[f"stream, {STREAMED} batches, {size}"] = Case(workload, "stream", STREAMED * workload.batch)
             cases[f"load_mnist, {size}"] = Case(workload, "read_mnist", path=self.folder / size)
             write_mnist(self.folder / size, workload.rows if size == "small" else None)
         cases = dict(sorted(cases.items(), key=lambda item: item[1].method))
-        return self.time_cases(self.chosen(cases), self.among(*MINIDL, TORCH), budget=0.05)
+        return self.time_cases(cases, self.among(*MINIDL, TORCH), budget=0.05)
 
 
 # The early sections compile any kernels that are not yet cached, so the whole-process runs find them ready.
-SECTIONS = [*report.EPOCHS, "late", "predict", "layers", "methods", "scale", "process", "examples", "startup"]
+SECTIONS = [*report.EPOCHS, "predict", "pretrained", "layers", "methods", "scale", "process", "examples", "startup"]
 
 
 def write(folder: Path, section: str, rows: dict[str, Row], text: str) -> None:
@@ -168,7 +174,7 @@ def main() -> None:
         benchmark = Benchmark(options.frameworks, options.workloads, options.rounds, Path(folder))
         for section in options.only:
             rows = {}
-            for name, row in getattr(benchmark, section.replace("-", "_"))():
+            for name, row in getattr(benchmark, section)():
                 rows[name], measured = row, True
                 print(f"[{time.monotonic() - started:3.0f} s] {section}: {name}", file=sys.stderr)
             if rows:

@@ -7,19 +7,21 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, wait
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from multiprocessing import active_children, get_context
+from multiprocessing import get_context
 from statistics import median
+from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 from frameworks import MINIDL, TORCH, Unsupported
 from worker import Case, request
 
 ALWAYS_TIMED = (*MINIDL, TORCH)  # every ratio rests on these, so they are never cut short
 HOPELESS = 2.0  # any other peer is not timed again once it is this far behind the best peer
-PATIENCE = 10.0  # and is given up if its first epoch, with compilation, takes more seconds than this
+PATIENCE = 20.0  # and is given up if its first epoch, with compilation, takes more seconds than this
 SETTLE = 0.1  # seconds for the last contestant's threads to stop spinning
 # For the peers. glibc otherwise returns large arrays to the system and faults them in again, which can double a time.
 KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": "4000000000", "MALLOC_MMAP_THRESHOLD_": "2000000000"}
@@ -56,36 +58,41 @@ def noting_failure(name: str, entry: Entry) -> Iterator[None]:
 class Remote:
     """A worker in a process of its own."""
 
-    def __init__(self, framework: str, stack: ExitStack) -> None:
-        self.pool = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
-        with patch.dict(os.environ, {} if framework in MINIDL else KEEP_MEMORY):  # read as the process starts
-            self.pid, self.started = self.pool.submit(os.getpid), self.send("start", framework)
+    def __init__(self, framework: str) -> None:
+        self.framework = framework
+        self.pool: ProcessPoolExecutor | None = None
 
-    def send(self, method: str, *arguments: object) -> Future:
-        return self.pool.submit(request, method, *arguments)
+    def start(self) -> Future:
+        """Start the process, unless it is running. The future is done once the framework is imported."""
+        if self.pool is None:
+            self.pool = ProcessPoolExecutor(1, get_context("spawn"))
+            with patch.dict(os.environ, {} if self.framework in MINIDL else KEEP_MEMORY):  # read as the process starts
+                self.pid, self.started = self.pool.submit(os.getpid), self.pool.submit(request, "start", self.framework)
+        return self.started
 
-    def ask(self, method: str, *arguments: object, timeout: float | None = None) -> float:
-        self.started.result()
+    def stop(self) -> None:
+        """An orderly exit would take some frameworks a second or more, and Ctrl-C should not wait for it."""
+        if self.pool is not None:
+            with suppress(BrokenExecutor, ProcessLookupError):
+                os.kill(self.pid.result(), signal.SIGTERM)
+            self.pool.shutdown(cancel_futures=True)
+            self.pool = None
+
+    def ask(self, method: str, *arguments: object, timeout: float | None = None) -> Any:
         try:
-            return self.send(method, *arguments).result(timeout)
-        except TimeoutError:
-            os.kill(self.pid.result(), signal.SIGTERM)
+            self.start().result()
+            return self.pool.submit(request, method, *arguments).result(timeout)
+        except (TimeoutError, BrokenExecutor):
+            self.stop()
             raise
-
-
-def stop_workers() -> None:
-    """An orderly exit would take some frameworks a second or more, and Ctrl-C should not wait for it."""
-    for child in active_children():
-        child.terminate()
 
 
 @contextmanager
 def workers(frameworks: list[str]) -> Iterator[dict[str, Remote]]:
     with ExitStack() as stack:
-        remotes = {name: Remote(name, stack) for name in frameworks}
-        stack.callback(stop_workers)
+        remotes = {name: Remote(name) for name in frameworks}
         for remote in remotes.values():
-            remote.started.exception()  # waits, so that nobody is timed beside an import
+            stack.callback(remote.stop)
         yield remotes
 
 
@@ -111,10 +118,18 @@ def is_hopeless(name: str, row: Row) -> bool:
 
 def time_case(case: Case, remotes: dict[str, Remote], rounds: int, budget: float) -> Row:
     """Time a warm call. Each turn repeats it for `budget` seconds."""
-    row = {name: Entry() for name in remotes}
+    wait([remote.start() for remote in remotes.values()])  # so that nobody is timed beside an import
+    row, outputs = {name: Entry() for name in remotes}, {}
     for name, remote in remotes.items():
         with noting_failure(name, row[name]):
-            remote.ask("prepare", case, timeout=None if name in ALWAYS_TIMED else PATIENCE)
+            remote.ask(
+                "prepare", case, timeout=PATIENCE if case.method == "epoch" and name not in ALWAYS_TIMED else None
+            )
+            if case.method == "predict":
+                outputs[name] = remote.ask("last_outputs")
+    for name in outputs:
+        with noting_failure(name, row[name]):
+            check_agrees(outputs[name], outputs.get(TORCH, next(iter(outputs.values()))))
 
     def measure(name: str) -> dict[str, float]:
         seconds = remotes[name].ask("measure", budget)
@@ -123,6 +138,11 @@ def time_case(case: Case, remotes: dict[str, Remote], rounds: int, budget: float
         return {"seconds": seconds}
 
     return alternate(row, rounds, measure)
+
+
+def check_agrees(outputs: np.ndarray, reference: np.ndarray) -> None:
+    """All have the same weights, so they may differ only by rounding."""
+    np.testing.assert_allclose(outputs, reference, rtol=0, atol=reference.std() / 1000)
 
 
 def time_process(*arguments: object, **environment: str) -> dict[str, float]:

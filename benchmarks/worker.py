@@ -22,6 +22,7 @@ class Case:
     workload: Workload
     method: str = "epoch"
     rows: int | None = None  # how many rows to pass, for a method that takes them
+    steps: int | None = None  # how much of each row to pass, if not all
     path: Path | None = None  # for a method that reads or writes
     mapped_in: Path | None = None  # a folder, to have the rows memory-mapped from a file there
     warm_ups: int = 1
@@ -32,20 +33,28 @@ class Worker:
 
     def start(self, framework: str) -> None:
         self.framework, self.make_trainer = framework, FRAMEWORKS[framework].load()
+        self.case: Case | None = None
 
     def prepare(self, case: Case) -> None:
-        self.case = case
+        last, self.case = self.case, None
+        if not (last and last.workload == case.workload and last.method == case.method == "predict"):
+            self.make(case)
+        self.case, self.call = case, self.bind(case)
+        settings = getattr(self.trainer, "settings", ())
+        for apply_first in settings[:1]:
+            apply_first()
+        for _ in range(case.warm_ups):
+            self.call()
+        if len(settings) > 1:
+            min(settings, key=self.measure_with)()
+
+    def make(self, case: Case) -> None:
         self.x, self.y = training_data(case.workload)
         if case.mapped_in:
             path = case.mapped_in / f"{self.framework}-{case.method}-{len(self.x)}.npy"
             np.save(path, self.x)
             self.x = np.load(path, mmap_mode="r")
         self.trainer = self.make_trainer(case.workload, self.x, self.y)
-        self.call = self.bind(case)
-        for _ in range(case.warm_ups):
-            self.call()
-        if settings := getattr(self.trainer, "settings", None):
-            min(settings, key=self.measure_with)()
 
     def measure_with(self, apply_setting: Callable[[], None]) -> float:
         apply_setting()
@@ -56,9 +65,12 @@ class Worker:
         x, y = self.x[: case.rows], self.y[: case.rows]
         match case.method:
             case "predict":
-                return partial(method, x)
-            case "evaluate" | "train_step":
+                return partial(method, x[:, : case.steps])
+            case "evaluate" | "train_step" | "open_loop":
                 return partial(method, x, y)
+            case "stream":
+                count = len(x) // case.workload.batch
+                return partial(method, [*zip(np.split(x, count), np.split(y, count), strict=True)])
             case "read_mnist":
                 return partial(method, case.path)
             case "save" | "load":
@@ -75,6 +87,11 @@ class Worker:
             self.call()
             times.append(time.perf_counter() - start)
         return median(times)
+
+    def last_outputs(self) -> np.ndarray:
+        """What a prediction gives for its last row, or for the last step of that."""
+        outputs = np.asarray(self.call())
+        return outputs.reshape(-1, outputs.shape[-1])[-1]
 
     def check_learning(self) -> None:
         workload = self.case.workload

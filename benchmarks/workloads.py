@@ -6,6 +6,7 @@ from typing import Any
 
 # A layer is its class name, in minidl or frameworks/minidl_layers.py, and its arguments. Conv2D's are filters, kernel
 # size, stride and padding; a recurrent layer's are units and whether to return sequences. Attention is causal.
+# "GELU" is each framework's default form of it, and "TanhGELU" the one that GPT-2 and minidl have.
 Layer = tuple[Any, ...]
 
 RELU, SIGMOID, TANH, SOFTMAX = ("ReLU",), ("Sigmoid",), ("Tanh",), ("Softmax",)
@@ -129,16 +130,15 @@ def layer_workloads(width: int, image: tuple[int, int, int], batch: int) -> dict
     }
 
 
-LAYERS = {
-    "small": layer_workloads(width=32, image=(4, 4, 4), batch=32),
-    "large": layer_workloads(width=1024, image=(16, 16, 16), batch=256),
-}
+LAYERS = layer_workloads(width=1024, image=(16, 16, 16), batch=256)
 
-# The models on which evaluate, train_step, save and load are timed, and whose rows are read from IDX files.
+# The models on which the other methods are timed, and whose rows are read from IDX files.
 METHODS = {
     "small": replace(MAIN["relu-adam"], layers=(*dense(30, 10), SOFTMAX), rows=1_000, batch=32),
     "large": replace(MAIN["relu-adam"], layers=(*dense(1024, 512, 10), SOFTMAX), rows=10_000, batch=512),
 }
+
+STREAMED = 10  # batches
 
 MAPPED, MAPPED_ROWS = replace(MAIN["table"], batch=256), (60_000, 600_000)
 

@@ -46,3 +46,19 @@ def test_publishing_a_section_leaves_the_others(tmp_path):
     for section in (last + "kept", first + "old", first + "new"):
         report.publish(page, section)
     assert page.read_text(encoding="utf-8") == f"{report.HEADING}\n\n{first}new\n\n{last}kept\n"
+
+
+@pytest.mark.parametrize("peer", ["torch", "onnxruntime"])
+@pytest.mark.parametrize("name", ["GPT2", "RESNET18"])
+def test_a_peer_predicts_the_same_with_a_published_architecture(name, peer, monkeypatch):
+    pytest.importorskip(peer)
+    monkeypatch.setenv("MINIDL_BACKEND", "numpy")
+    small_gpt = import_module("architectures").gpt(1, 16, 2, 16, tokens=50, gelu="TanhGELU")
+    smaller = {"GPT2": {"layers": small_gpt, "shape": (8,)}, "RESNET18": {"shape": (32, 32, 3), "rows": 2}}[name]
+    workload = replace(getattr(import_module("pretrained"), name), **smaller)
+    x, y = import_module("arrays").training_data(workload)
+    ours, theirs = (import_module(f"frameworks.with_{each}").Trainer(workload, x, y) for each in ("minidl", peer))
+    check_agrees = import_module("timing").check_agrees
+    check_agrees(theirs.predict(x), ours.predict(x))
+    with pytest.raises(AssertionError):
+        check_agrees(theirs.predict(x[:, ::-1].copy()), ours.predict(x))

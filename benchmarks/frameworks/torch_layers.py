@@ -36,13 +36,18 @@ class Residual(nn.Sequential):
         return x + super().forward(x)
 
 
+class ProjectedResidual(nn.ModuleList):
+    def forward(self, x: Tensor) -> Tensor:
+        return self[0](x) + self[1](x)
+
+
 class PositionEmbedding(nn.Module):
     def __init__(self, length: int, width: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.from_numpy(initial_weight(length, width)))
 
     def forward(self, x: Tensor) -> Tensor:
-        return x + self.weight
+        return x + (self.weight if x.shape[1] == len(self.weight) else self.weight[: x.shape[1]])
 
 
 class SelfAttention(nn.Module):
@@ -129,8 +134,10 @@ def make_layer(layer: Layer, sample: Tensor) -> nn.Module:
             return initialized(nn.Conv2d(width, filters, size, stride, padding), kernel)
         case ("Embedding", count, size):
             return initialized(nn.Embedding(count, size), initial_weight(count, size))
-        case ("MaxPool2D" | "AvgPool2D" as name, size):
-            return getattr(nn, name.replace("2D", "2d"))(size)
+        case ("MaxPool2D" | "AvgPool2D" as name, *window):
+            return getattr(nn, name.replace("2D", "2d"))(*window)
+        case ("TanhGELU",):
+            return nn.GELU("tanh")
         case ("GlobalAvgPool1D" | "GlobalAvgPool2D",):
             return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
         case ("Flatten",):
@@ -149,6 +156,8 @@ def make_layer(layer: Layer, sample: Tensor) -> nn.Module:
             return Apply(lambda x: x + x.relu())
         case ("Residual", inner):
             return Residual(*make_chain(inner, sample))
+        case ("Residual", *paths):
+            return ProjectedResidual(make_chain(path, sample) for path in paths)
         case ("Standardize",):
             mean, spread = sample.mean(dim=0), sample.std(dim=0)
             scale = torch.where(spread > 0, 1 / spread, 1)
@@ -161,6 +170,6 @@ def make_layer(layer: Layer, sample: Tensor) -> nn.Module:
 def make_chain(layers: tuple[Layer, ...], sample: Tensor) -> nn.Sequential:
     chain = nn.Sequential()
     for layer in layers:
-        chain.append(make_layer(layer, sample))
+        chain.append(make_layer(layer, sample).eval())  # so that the sample leaves no statistics
         sample = chain[-1](sample).detach()
     return chain

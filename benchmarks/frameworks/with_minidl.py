@@ -23,8 +23,14 @@ def make_layer(layer: Layer) -> minidl.Layer:
             return named(name)(units, return_sequences=return_sequences)
         case ("SelfAttention", heads):
             return minidl.SelfAttention(heads, causal=True)
+        case ("MaxPool2D", size, stride, padding):
+            return minidl.MaxPool2D(size, stride=stride, padding=padding)
+        case ("TanhGELU",):
+            return minidl.GELU()
         case ("Residual", inner):
-            return minidl.Residual([make_layer(each) for each in inner])
+            return minidl.Residual([*map(make_layer, inner)])
+        case ("Residual", inner, shortcut):
+            return minidl.Residual([*map(make_layer, inner)], shortcut=[*map(make_layer, shortcut)])
     return named(layer[0])(*layer[1:])
 
 
@@ -49,6 +55,16 @@ class Trainer:
 
     def epoch(self) -> None:
         self.model.fit(self.x, self.y, epochs=1, batch_size=self.batch, verbose=False)
+
+    def stream(self, batches: list[tuple[np.ndarray, np.ndarray]]) -> None:
+        self.model.fit(batches, verbose=False)
+
+    def open_loop(self, x: np.ndarray, y: np.ndarray) -> float:
+        model, ctx = self.model, self.model.context(training=True)
+        value, grad = model.loss(model.forward(x, ctx), y)
+        model.backward(grad, ctx)
+        model.optimizer.step(model.parameters())
+        return value
 
     def evaluate(self, x: np.ndarray, y: np.ndarray) -> dict[str, float]:
         return self.model.evaluate(x, y)

@@ -38,7 +38,7 @@ EVALUATION_BATCH = 500
 
 class Trainer:
     # One thread is the faster on tiny networks, so the worker tries both.
-    settings = tuple(partial(torch.set_num_threads, count) for count in {1, torch.get_num_threads()})
+    settings = tuple(partial(torch.set_num_threads, count) for count in dict.fromkeys([torch.get_num_threads(), 1]))
 
     def __init__(self, workload: Workload, x: np.ndarray, y: np.ndarray, recipe: Recipe | None = None) -> None:
         torch.manual_seed(0)
@@ -83,6 +83,12 @@ class Trainer:
 
     def train_step(self, x: np.ndarray, y: np.ndarray) -> float:
         return self.step(torch.from_numpy(x), torch.from_numpy(y)).item()
+
+    open_loop = train_step
+
+    def stream(self, batches: list[tuple[np.ndarray, np.ndarray]]) -> None:
+        for x, y in batches:
+            self.step(torch.from_numpy(x), torch.from_numpy(y))
 
     def predict(self, x: np.ndarray) -> np.ndarray:
         with torch.inference_mode():
