@@ -94,7 +94,8 @@ def _standardize(graph: Graph, layer: layers.Standardize, x: Value, shape: Shape
 
 
 def _gelu(graph: Graph, layer: layers.GELU, x: Value, shape: Shape) -> Value:
-    return x * ((graph.op("Tanh", x * (x * x * layer.CUBIC + layer.LINEAR)) + 1) * 0.5)
+    half = x * (x * x * (layer.CUBIC / 2) + layer.LINEAR / 2)
+    return x * ((graph.op("Tanh", half) + 1) * 0.5)  # the sigmoid, in the form that runtimes know as GELU's
 
 
 def _operator(kind: str) -> Converter:
