@@ -141,7 +141,7 @@ class Layer(Configurable):
     def parts(self) -> Iterator[tuple[str, Parameter | Layer]]:
         """The parameters and layers among this layer's attributes, also inside lists and dicts, by name."""
         for name, value in vars(self).items():
-            if name not in self._not_parts and not isinstance(value, (int, float, str)):
+            if isinstance(value, _MAY_HOLD_PARTS) and name not in self._not_parts:
                 yield from _find_parts(name, value)
 
     def walk(self) -> Iterator[Layer]:
@@ -204,10 +204,13 @@ def scales_of(parameters: Iterable[Parameter]) -> dict[Parameter, float]:
     return {each: known.get(each, each.last_scale) if each.trainable else 0.0 for each in parameters}
 
 
+_MAY_HOLD_PARTS = Parameter, Layer, list, tuple, dict
+
+
 def _find_parts(name: str, value: Any) -> Iterator[tuple[str, Parameter | Layer]]:
     if isinstance(value, (Parameter, Layer)):
         yield name, value
-    elif isinstance(value, (list, tuple, dict)):
+    else:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if not isinstance(item, (int, float, str)):
+            if isinstance(item, _MAY_HOLD_PARTS):
                 yield from _find_parts(f"{name}.{key}", item)

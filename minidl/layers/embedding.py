@@ -65,8 +65,9 @@ class Embedding(Layer):
                 "Number the tokens or categories from 0, and make count one more than the largest."
             )
         if self.padding is not None:
-            starts = np.diff((x != self.padding).astype(np.int8), prepend=0) > 0
-            if (starts.sum(axis=-1) > 1).any():
+            is_real = x != self.padding
+            starts = is_real[..., :1].sum(axis=-1) + (is_real[..., 1:] > is_real[..., :-1]).sum(axis=-1)
+            if (starts > 1).any():
                 raise ValueError(
                     f"{self!r} takes padding at the ends of a sequence, but one has {self.padding} between two "
                     "tokens. Move the padding to an end, and give unknown words an index of their own."

@@ -170,6 +170,10 @@ class CrossEntropy(LogLoss):
         return targets
 
     def _check_labels(self, labels: np.ndarray, classes: int) -> None:
+        if labels.dtype.kind != "f":
+            low, high = validation.finite_range("y", labels)
+            if low >= 0 and high < classes:
+                return
         for rows in validation.blocks(labels):
             some = labels[rows].astype(np.float64)
             is_wrong = ((some < 0) | (some >= classes) | (some != np.floor(some))) & (
@@ -256,9 +260,10 @@ class BinaryCrossEntropy(LogLoss):
         targets = super().check_targets(targets, output_shape)
         if np.shape(self.pos_weight) not in ((), output_shape[-1:]):
             raise ValueError(f"pos_weight has {np.size(self.pos_weight)} entries for outputs of shape {output_shape}.")
-        if targets.min() < 0 or targets.max() > 1:
+        low, high = validation.finite_range("y", targets)
+        if low < 0 or high > 1:
             raise ValueError(
-                f"BinaryCrossEntropy takes targets from 0 to 1, but these run from {targets.min():g} to "
-                f"{targets.max():g}. For more than two classes use Softmax() and CrossEntropy()."
+                f"BinaryCrossEntropy takes targets from 0 to 1, but these run from {low:g} to {high:g}. "
+                "For more than two classes use Softmax() and CrossEntropy()."
             )
         return targets

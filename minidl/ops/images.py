@@ -99,7 +99,8 @@ def pad(x: np.ndarray, margins: Margins, value: float) -> np.ndarray:
     """Surround each image with `value`."""
     (top, bottom), (left, right) = margins
     n, height, width, channels = x.shape
-    result = by_image(np.full((top + height + bottom, left + width + right, channels, n), value, x.dtype))
+    result = by_image(np.empty((top + height + bottom, left + width + right, channels, n), x.dtype))
+    result[:, :top] = result[:, top + height :] = result[:, :, :left] = result[:, :, left + width :] = value
     result[:, top : top + height, left : left + width] = x
     return result
 

@@ -15,17 +15,22 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 HUGE_PRODUCT = 4_000_000_000  # multiplications: enough to outlast the stalls of BLAS's threads
+OPENBLAS_NAMES = [f"{start}openblas_{{}}_num_threads{end}" for start in ("", "scipy_") for end in ("", "64_", "_64")]
 LIMIT_VARIABLES = ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"]
 
 
 class _Blas:
     """One loaded BLAS. Most have one limit for the whole process; MKL and OpenMP have one for each thread.
 
-    Which limit threadpoolctl sets on those two depends on its version, so they are called directly.
+    Which limit threadpoolctl sets, and from which thread, depends on its version, so they are called directly.
     """
 
     def __init__(self, library: Any) -> None:
-        self.library, self.c, self.is_mkl = library, library.dynlib, library.internal_api == "mkl"
+        self.c, self.is_mkl = library.dynlib, library.internal_api == "mkl"
+        self.get, self.set = library.get_num_threads, library.set_num_threads
+        for name in OPENBLAS_NAMES if library.internal_api == "openblas" else ():
+            if hasattr(self.c, name.format("set")):
+                self.get, self.set = (getattr(self.c, name.format(verb)) for verb in ("get", "set"))
         is_openmp = library.internal_api == "openblas" and library.threading_layer == "openmp"
         self.is_openmp = is_openmp and hasattr(self.c, "omp_set_num_threads")
         # Once anyone has set its own limit, OpenBLAS 0.3.34 keeps to that, and hangs if OpenMP's is lower.
@@ -38,23 +43,14 @@ class _Blas:
         return self.is_mkl or (self.is_openmp and not self.is_pinned)
 
     def limit(self) -> int:
-        if self.is_pinned:
-            return self.c.openblas_get_num_threads()
-        return self.c.omp_get_max_threads() if self.is_openmp else self.library.get_num_threads()
+        return self.c.omp_get_max_threads() if self.is_openmp and not self.is_pinned else self.get()
 
     def swap_limit(self, limit: int) -> int:
         """Set the limit, and return what puts it back."""
         if self.is_mkl:
             return self.c.MKL_Set_Num_Threads_Local(limit)
         before = self.limit()
-        if self.is_openmp:
-            (self.c.openblas_set_num_threads if self.is_pinned else self.c.omp_set_num_threads)(limit)
-        elif hasattr(self.library, "clear_controlling_thread"):  # threadpoolctl 3.8 heeds one thread at a time
-            self.library.clear_controlling_thread(force=True)
-            self.library.set_num_threads(limit)
-            self.library.clear_controlling_thread()
-        else:
-            self.library.set_num_threads(limit)
+        (self.c.omp_set_num_threads if self.is_per_thread() else self.set)(limit)
         return before
 
 
