@@ -15,7 +15,7 @@ from minidl.ops.sums import feature_sums
 from minidl.support import Pair, Shape
 from minidl.support.threads import share_out
 
-FEW_IMAGES = 12  # with fewer, one product for each pixel is too thin to be quick
+FEW_IMAGES = 12  # with fewer, a product for each pixel spends its time reading a large kernel again
 
 
 def _neighbours(pixels: np.ndarray, count: int, step: int) -> np.ndarray:
@@ -54,7 +54,7 @@ def _windows(pixels: np.ndarray, size: Shape, stride: Pair, tile: Tile) -> np.nd
 
 def _times(matrix: np.ndarray, pixels: np.ndarray, out: np.ndarray) -> np.ndarray:
     """`matrix` times each pixel."""
-    if pixels.shape[3] >= FEW_IMAGES:
+    if pixels.shape[3] >= min(FEW_IMAGES, len(matrix) / 2):
         return np.matmul(matrix, pixels, out=out)
     by_row = out.swapaxes(2, 3)
     by_row[...] = (_as_rows(pixels) @ matrix.T).reshape(by_row.shape)
