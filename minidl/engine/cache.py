@@ -56,6 +56,7 @@ class Executors:
                 return Eager(executor.plan) if watch.is_opaque else executor  # whose lanes hold copies of layers
             if not watch.fingerprint.matches():  # the others are likely stale too, and hold on to old arrays
                 self.kept = {key: each for key, each in list(self.kept.items()) if each[0].fingerprint.matches()}
+                self.shapes = None, {}
         learners = {parameter: scale for parameter, scale in model.scales().items() if scale and task.training}
         plan = Plan(model, task, loss and loss.for_columns(columns), learners)
         watch = _Watch(model, not all(part.traceable for part in plan.parts), loss)
