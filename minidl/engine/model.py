@@ -23,6 +23,7 @@ from minidl.layers.padding import ends_padded
 from minidl.losses import Loss
 from minidl.optimizers import Optimizer
 from minidl.support import Shape, whole
+from minidl.support.validation import all_finite
 
 _BUILDING = threading.RLock()  # two threads may be the first to call predict
 _NOTHING_TO_UNDO = contextlib.nullcontext()
@@ -115,13 +116,13 @@ class Model(Chain):
         if statistics and any(isinstance(part, Standardize) and not part.adapted for part in plan.parts):
             raise ValueError("Standardize has not seen the data yet: call its .adapt(x) first.")
         for pack in optimizer.packs:
-            pack.flat[1] = 0  # gradients that an open loop left behind
+            pack.clear_gradients()  # which an open loop left behind
         before = TrainingState.snapshot(self, [*plan.learners, *statistics])
         try:
             with np.errstate(all="ignore"):
                 results = executor.train(data, batches, optimizer, self.rng)
-            packed = [rows for pack in optimizer.packs for rows in (pack.flat[0], pack.flat[2:]) if rows.size]
-            if not all(np.isfinite(array).all() for array in (results[0], *packed, *(s.value for s in statistics))):
+            loose = results[0], *(each.value for each in statistics)
+            if not (all(map(all_finite, loose)) and all(pack.is_finite() for pack in optimizer.packs)):
                 raise DivergenceError(
                     f"Training diverged at {where}: the loss or the weights were no longer finite. "
                     "The model keeps its weights from before that step. "

@@ -15,8 +15,7 @@ from minidl.support import Configurable, overrides, real, warn
 from minidl.support.threads import share_out
 
 Rate = float | Schedule
-#: Every so many steps, state that has decayed to almost nothing is set to 0, before it gets slow (subnormal).
-FLUSH_EVERY = 128
+FLUSH_EVERY = 128  # steps
 #: From this many blocks on, threads share an update that is `traceable`, and so has no side effects.
 MANY_BLOCKS = 4
 
@@ -164,8 +163,7 @@ class Optimizer(Configurable):
             for memory in pack.memories:
                 memory.steps, memory.place = memory.steps + count, place
             if self.slots and self.steps % FLUSH_EVERY == 0:
-                limits, state = np.finfo(pack.flat.dtype), pack.flat[2:]
-                state *= np.abs(state) > limits.tiny / limits.eps
+                pack.flush()
 
     def has_packed(self, scales: dict[Parameter, float]) -> bool:
         """Whether `packs` holds just these parameters, and is not stale."""

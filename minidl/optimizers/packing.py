@@ -1,16 +1,19 @@
 """An optimizer's private cache: many parameters as one flat array, so a step costs the same at any depth."""
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from minidl.layers.parameter import Parameter
+from minidl.support.threads import in_parallel
+from minidl.support.validation import all_finite
 
 ALIGNMENT = 16  # values: each parameter starts on a cache line
 BLOCK = 1 << 16  # values updated at a time: few enough for the cache, and enough for threads to share
+SWEPT = 1 << 18  # values copied or checked at a time
 
 
 @dataclass
@@ -27,8 +30,8 @@ class Memory:
         return Memory([array.copy() for array in self.arrays], self.steps, self.place)
 
 
-#: A pack's weights, the arrays of its memories, and each memory's `steps` and `place`.
-PackSnapshot = tuple[np.ndarray, np.ndarray, list[tuple[int, Any]]]
+#: A pack's weights and the arrays of its memories, and each memory's `steps` and `place`.
+PackSnapshot = tuple[list[np.ndarray], list[tuple[int, Any]]]
 
 
 class Pack:
@@ -46,6 +49,7 @@ class Pack:
             for views, old in zip(rows, [parameter.value, parameter.grad, *memory.arrays], strict=True):
                 views[parameter][...] = old
             parameter.value, parameter.grad, *memory.arrays = (views[parameter] for views in rows)
+        self._lasting = self.flat[0], self.flat[2:].reshape(-1)  # from step to step
         self._spares: dict[Hashable, np.ndarray] = {}
         self._bound = [(vars(parameter), parameter.value, parameter.grad) for parameter in parameters]
         self.blocks = [list(self.flat[:, start : start + BLOCK]) for start in range(0, self.size, BLOCK)]
@@ -76,16 +80,45 @@ class Pack:
         """False once a parameter was given another array, by a user or by another optimizer."""
         return all(now["value"] is value and now["grad"] is grad for now, value, grad in self._bound)
 
+    def clear_gradients(self) -> None:
+        """Set them all to 0."""
+        _sweep(lambda grad: grad.fill(0), self.flat[1])
+
+    def flush(self) -> None:
+        """Set memories that have decayed to almost nothing to 0, before they get slow (subnormal)."""
+        limits = np.finfo(self.dtype)
+        _sweep(lambda state: np.multiply(state, np.abs(state) > limits.tiny / limits.eps, state), self._lasting[1])
+
+    def is_finite(self) -> bool:
+        """Whether the weights and the memories are."""
+        weights, state = self._lasting
+        return all(_sweep(all_finite, weights) + _sweep(all_finite, state))
+
     def snapshot(self) -> PackSnapshot:
         """A copy of the weights and the memories."""
-        return self.flat[0].copy(), self.flat[2:].copy(), [(memory.steps, memory.place) for memory in self.memories]
+        copies = [np.empty_like(array) for array in self._lasting]
+        for room, array in zip(copies, self._lasting, strict=True):
+            _sweep(np.copyto, room, array)
+        return copies, [(memory.steps, memory.place) for memory in self.memories]
 
     def restore(self, snapshot: PackSnapshot) -> None:
         """Go back to a snapshot, in the same arrays, so that what was recorded on them stays good."""
-        self.flat[0], self.flat[2:], counts = snapshot
+        copies, counts = snapshot
+        for array, saved in zip(self._lasting, copies, strict=True):
+            array[...] = saved
         slots = [self.views_of(row) for row in self.flat[2:]]
         for parameter, memory, (_, value, _), count in zip(
             self.parameters, self.memories, self._bound, counts, strict=True
         ):
             parameter.value, memory.arrays = value, [views[parameter] for views in slots]
             memory.steps, memory.place = count
+
+
+def _sweep(task: Callable[..., Any], *arrays: np.ndarray) -> list[Any]:
+    """What `task` gives for pieces of these flat arrays. One thread would take as long over them as a step does."""
+    if len(arrays[0]) <= 2 * SWEPT:
+        return [task(*arrays)]
+    pieces = [[array[start : start + SWEPT] for array in arrays] for start in range(0, len(arrays[0]), SWEPT)]
+    results: list[Any] = []
+    in_parallel(lambda index: results.append(task(*pieces[index])), len(pieces))
+    return results

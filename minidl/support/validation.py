@@ -119,6 +119,11 @@ def blocks(array: np.ndarray, values: int = BLOCK_VALUES) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, len(array), step))
 
 
+def all_finite(array: np.ndarray) -> bool:
+    """Whether it has no NaN and no infinity."""
+    return bool(np.count_nonzero(np.isfinite(array)) == array.size)  # on small arrays, quicker than all()
+
+
 def finite_range(name: str, array: np.ndarray, dtype: DTypeLike = np.float64, source: Any = None) -> Range:
     """The least and the greatest value, provided that all are finite in `dtype`. `source` may label them."""
     limit = _LARGEST_FLOAT32 if dtype == np.float32 else sys.float_info.max

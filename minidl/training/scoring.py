@@ -56,8 +56,8 @@ class Tally:
         if not self.wanted:
             return
         # A cross-entropy is finite only if the outputs are, and is far less to read.
-        is_vouched_for = not self.kept and is_ours(type(self.loss)) and np.isfinite(results[0]).all()
-        self.is_finite &= bool(is_vouched_for or np.isfinite(results[1]).all())
+        is_vouched_for = not self.kept and is_ours(type(self.loss)) and validation.all_finite(results[0])
+        self.is_finite &= is_vouched_for or validation.all_finite(results[1])
         targets = np.array(data.targets[rows])
         for name, metric in self.wanted.items() if self.is_finite else ():
             true, predicted = self._arguments(metric, targets, results[1])
