@@ -14,7 +14,6 @@ from minidl.engine.step import Work, training_step
 from minidl.fast import TraceError, primitives
 from minidl.fast.symbols import PerStep, Symbol
 from minidl.fast.tape import Tape
-from minidl.fast.vectors import LANES
 from minidl.layers import Context, Parameter
 from minidl.optimizers import Optimizer
 from minidl.optimizers.packing import Pack
@@ -151,7 +150,7 @@ class StepTape:
             if self.tape.per_step:
                 ahead = np.array(optimizer.rates(count)), np.arange(1, count + 1)
                 scalars = np.array([each.evaluate(ahead) for each in self.tape.per_step], np.float32)
-                moving.append(scalars.T.repeat(LANES, axis=1))
+                moving.append(scalars.T.copy())
             self.tape.run([source, *moving], count, [0, *(array.strides[0] for array in moving)])
             optimizer.advance(count)
         return [result.reshape(-1, *result.shape[2:]) for result in results]

@@ -1,17 +1,17 @@
 """Recorded calls, and the passes that leave some of them out."""
 
-from collections import Counter
+import itertools
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from minidl.fast import products
-from minidl.fast.elementwise import SCALAR_FUNCTIONS
+from minidl.fast.loops import REDUCTIONS
 from minidl.fast.machine import ARENA
+from minidl.fast.maths import COSTLY
 from minidl.fast.memory import Buffer, Place
 
-#: The operations that take longer than fetching their result from memory would.
-COSTLY = {"exp", "expm1", "log", "tanh", *SCALAR_FUNCTIONS}
 #: The number that makes an operation a copy of its other input, and the sides on which it does.
 NEUTRAL = {"add": (0, "xy"), "subtract": (0, "y"), "multiply": (1, "xy"), "divide": (1, "y"), "either": (0, "xy")}
 
@@ -69,15 +69,15 @@ def simplified(calls: list[Call]) -> list[Call]:
                 places[name] = Place(original.buffer, original.offset + offset * (not original.buffer.is_splat), axes)
         _drop_neutral(call)
         out, inputs = call.places.get("out"), call.inputs()
-        if not is_operation or run_key != call.numbers:
-            run, run_key = run + 1, call.numbers
+        if not is_operation or run_key != call.numbers["size"]:
+            run, run_key = run + 1, call.numbers.get("size")
         if out and out.buffer.slot == ARENA and writes[out.buffer] == 1 and out.is_whole():
             source = inputs[0]
             is_settled = source.is_plain() and done[source.buffer] == writes[source.buffer]
             if call.kernel == "copy" and (source.buffer.is_splat or is_settled):
                 originals[out.buffer] = source
             else:  # a cheap result is only worth keeping within one formula
-                scope = run if is_operation and call.kernel not in COSTLY else None
+                scope = run if is_operation and call.kernel not in COSTLY | REDUCTIONS else None
                 versions = [done[place.buffer] for place in inputs]
                 key = call.kernel, call.lane, scope, out.axes, *inputs, *versions, *call.numbers.values()
                 if (first := results.setdefault(key, out)) is not out:
@@ -138,3 +138,32 @@ def _fold(product: Call, out: Place, x: Place, y: Place) -> bool:
     product.places.update(out=out, start=other)
     product.numbers.update(start_moves=not is_bias, starts_at_zero=False)
     return True
+
+
+def made_in_place(calls: list[Call]) -> list[Call]:
+    """Have the parts of a concatenation made where they belong, so that they need no copying."""
+    writers: dict[Buffer, list[Call]] = defaultdict(list)
+    for call in calls:
+        for buffer in call.written():
+            writers[buffer].append(call)
+    order, homes = {id(call): index for index, call in enumerate(calls)}, dict[Buffer, Place]()
+    for whole, copies in writers.items():
+        if whole.slot == ARENA and _fill_separate_runs(copies):
+            for copy in copies:
+                home, part = copy.places.values()
+                makers = writers.get(part.buffer, [copy])
+                is_final = order[id(makers[-1])] < order[id(copy)] and not any(type(c) is Inclusion for c in makers)
+                if is_final and part.buffer.slot == ARENA and part.is_whole() and part.buffer is not whole:
+                    homes.setdefault(part.buffer, home)
+    for call in calls if homes else ():
+        for name, place in call.places.items():
+            while home := homes.get(place.buffer):
+                place = call.places[name] = Place(home.buffer, home.offset + place.offset, place.axes)
+    return [call for call in calls if call.kernel != "copy" or call.places["x"] != call.places["out"]]
+
+
+def _fill_separate_runs(calls: list[Call]) -> bool:
+    if not all(call.kernel == "copy" and call.places["out"].is_plain() for call in calls):
+        return False
+    runs = sorted((call.places["out"].offset, call.numbers["size"]) for call in calls)
+    return all(start + size <= following for (start, size), (following, _) in itertools.pairwise(runs))

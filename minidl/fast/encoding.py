@@ -8,11 +8,12 @@ import numpy as np
 from minidl.fast import machine
 from minidl.fast.calls import Call, Inclusion
 from minidl.fast.formulas import Formula
+from minidl.fast.loops import addresses_of
 from minidl.fast.machine import ABSOLUTE, ARENA, BASES, SCRATCH
 from minidl.fast.memory import Buffer, Place, lay_out
 from minidl.fast.sharing import SHARED_CALL
 
-SCRATCH_BYTES = 1 << 20  # for a product's lists and packed copies, or the blocks of a formula
+SCRATCH_BYTES = 1 << 20  # for a product's lists and packed copies, or a formula's addresses
 #: One call that all threads share, a run of small ones, or all the lanes.
 Stage = list[Call]
 
@@ -54,6 +55,10 @@ def place_buffers(stages: list[Stage]) -> tuple[int, int]:
 
 def encoded(stages: list[Stage], frame: int, keep: Callable[[np.ndarray], Place]) -> np.ndarray:
     """A row of words for each call. An included tape has its slots from `frame` on. `keep` holds on to a table."""
+    formulas = [call for stage in stages for call in stage if isinstance(call, Formula)]
+    addresses = addresses_of(each.loop for each in formulas)
+    for each in formulas:
+        each.encode(addresses[each.loop], keep)
     blocks, end = [np.empty((0, machine.CALL_WORDS), np.int64)], 0
     for stage in stages:
         rows = np.concatenate([_rows(call, frame, keep) for call in stage])
@@ -72,8 +77,6 @@ def _rows(call: Call, frame: int, keep: Callable[[np.ndarray], Place]) -> np.nda
         rows = np.concatenate([_rows(entry, frame, keep), call.kernel.code])
         rows[1:, machine.FRAME] = frame
     else:
-        if isinstance(call, Formula):
-            call.encode(keep)
         names, rows = machine.parameters(call.kernel), np.zeros((1, machine.CALL_WORDS), np.int64)
         words = [call.places[name].word() if name in call.places else call.numbers[name] for name in names]
         rows[0, machine.KERNEL] = machine.KERNELS.index(call.kernel)

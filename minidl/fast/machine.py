@@ -16,7 +16,7 @@ import numba
 from numba import types
 from numba.core import event
 
-from minidl.fast import elementwise, maths, moves, products, tiles
+from minidl.fast import elementwise, moves, products, tiles
 from minidl.fast import vectors as v
 from minidl.fast.vectors import Int, Words, compiled
 
@@ -28,7 +28,7 @@ def enter(bases: Words, frame: Int, addresses: Words, count: Int, part: Int, par
 
 
 KERNELS: list[Any] = [
-    *(elementwise.formula, elementwise.row_sums, elementwise.row_maxima, products.product, moves.transpose),
+    *(elementwise.formula, elementwise.one_by_one, products.product, moves.transpose),
     *(moves.copy, moves.look_up, moves.shift, moves.pool, moves.unpool, enter),
 ]
 # The words of a call. A stage of 0 parts is one call that all threads share; otherwise each part is a lane.
@@ -132,7 +132,7 @@ class _Notice(event.Listener):
 def replay() -> Any:
     """The compiled loop, from numba's cache if it is there."""
     sources = b"".join(
-        Path(str(module.__file__)).read_bytes() for module in (v, maths, elementwise, moves, tiles, products)
+        Path(str(module.__file__)).read_bytes() for module in (v, elementwise, moves, tiles, products)
     )
     key = f"{hashlib.sha256(sources).hexdigest()} {v.LANES} {v.REGISTERS}"
     loop = numba.njit(nogil=True, error_model="numpy")(_replay_for(key))

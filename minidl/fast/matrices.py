@@ -62,7 +62,7 @@ def product(
         out[...] = pieces.sum(axis=0)
         return
     # For a few rows, checking the weights would take as long as the product. Training keeps them finite.
-    is_trusted = (b.place.buffer.slot == ABSOLUTE and b.writable and rows < 128) or a.place.buffer.number == 1
+    is_trusted = b.place.buffer.slot == ABSOLUTE and b.writable and rows < 128
     blocks = -(-depth // min(max(products.BLOCK_VALUES // whole_width, 256), products.MOST_DEPTH))
     shares_columns = width >= 2 * LANES and rows < (width if depth * width > products.LARGE else min(width, 64))
     arguments = {

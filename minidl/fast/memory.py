@@ -32,7 +32,7 @@ class Buffer:
     dtype: np.dtype = FLOAT
     #: The other buffers that share some of its memory, as a pack does a parameter's.
     aliases: tuple["Buffer", ...] = ()
-    #: Whether it holds scalars, each repeated to fill a vector; and the scalar, if there is just one and it is known.
+    #: Whether it holds scalars, each of which stands for a whole array; and the scalar, if there is just one and it is known.
     is_splat: bool = False
     number: float | None = None
     #: If NumPy might order its values otherwise, so that a reshape might be a view or a copy: a count of the
@@ -73,6 +73,11 @@ class Place(NamedTuple):
         (length, step), (other_length, other_step) = self.axes[-1], other.axes[-1]
         pitch = math.gcd(*(stride for _, stride in self.axes[:-1] + other.axes[:-1]))
         return not (pitch and step == other_step == 1 and length <= ahead % pitch <= pitch - other_length)
+
+
+def as_word(number: int) -> int:
+    """What `vectors.address` reads as this number: an offset from address 0."""
+    return number << SLOT_BITS | ABSOLUTE << 1 | 1
 
 
 @functools.lru_cache(1024)

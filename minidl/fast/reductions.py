@@ -8,20 +8,36 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from minidl.fast import elementwise, moves, products
+from minidl.fast import moves
+from minidl.fast.loops import SUMMED_ROWS
 from minidl.fast.memory import FLOAT, offsets
 from minidl.fast.symbols import RULES, Symbol
 from minidl.fast.vectors import LANES
 from minidl.support.arguments import Shape
 
+LONG_ROW = 4096  # a longer one is summed in pieces, as float32 would lose its last values
 
-def _column_sums(x: Any, rows: int) -> Symbol:
-    """A product with ones. Narrow rows are first summed several abreast, to fill the vectors."""
-    fit = max(1, products.FLAT_VECTORS * LANES // (x.size // rows)) if rows > 256 else 1
-    abreast = math.gcd(rows, 2 ** int(math.log2(fit)))
-    for count in (rows // abreast, abreast) if 1 < abreast < rows else (rows,):
-        x = Symbol(x.tape, x.tape.symbol(1).place, (1, count), (0, 0)) @ _as_matrix(x, count)
-    return x
+
+def _column_sums(x: Any) -> Any:
+    """Groups of rows are summed, and then those sums. Narrow rows first go several abreast, to fill the vectors."""
+    if x.shape[1] < LANES and len(x) > SUMMED_ROWS and (abreast := math.gcd(len(x), 4 * LANES)) > 1:
+        x = _as_matrix(_column_sums(_as_matrix(x, len(x) // abreast)), abreast)
+    width = x.shape[1]
+    while len(x) > 1:
+        sums = x.tape.new((-(-len(x) // SUMMED_ROWS), -(-x.shape[1] // LANES) * LANES))
+        x.tape.reduce("column_sum", sums, x)
+        x = sums
+    return x[0, :width]
+
+
+def _along_rows(x: Any, name: str) -> Any:
+    rows, width = x.shape
+    if width > LONG_ROW:
+        whole = width - width % LONG_ROW
+        pieces = _as_matrix(_along_rows(_as_matrix(x[:, :whole], rows * whole // LONG_ROW), name), rows)
+        return _along_rows(np.concatenate([pieces, x[:, whole:]], axis=1), name)
+    x.tape.reduce(name, result := x.tape.new((rows,)), x)
+    return result
 
 
 def _as_matrix(x: Symbol, rows: int) -> Symbol:
@@ -36,11 +52,10 @@ def _by_kernel(x: Any, axes: Shape, is_max: bool) -> Symbol:
         raise ValueError("An empty array has no maximum or minimum.")
     if count == 1 or not x.size:
         result[...] = _as_matrix(x, x.size).reshape(result.shape) if x.size else 0
-    elif not is_max and axes == tuple(range(len(axes))):
-        return _column_sums(x, count)
     elif (channels := math.prod(x.shape[axes[-1] + 1 :])) == 1:
-        kernel, rows = elementwise.row_maxima if is_max else elementwise.row_sums, x.transpose(*kept, *axes).plain()
-        x.tape.call(kernel, x.size, out=result, x=rows, rows=result.size, width=count)
+        return _along_rows(_as_matrix(x.transpose(*kept, *axes), result.size), "row_maximum" if is_max else "row_sum")
+    elif not is_max and axes == tuple(range(len(axes))):
+        return _column_sums(_as_matrix(x, count))
     else:
         x, before = x.plain(), [axis for axis in kept if axis < axes[-1]]
         starts, taps = (

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from minidl.fast import calls, encoding, functions, machine  # noqa: F401  (`functions` fills the tables of rules)
-from minidl.fast.calls import COSTLY, Call, Inclusion
+from minidl.fast.calls import Call, Inclusion
 from minidl.fast.checks import Needs, misfit
 from minidl.fast.formulas import merge_formulas
 from minidl.fast.machine import ABSOLUTE, ARENA, FIRST_ARRAY
+from minidl.fast.maths import COSTLY
 from minidl.fast.memory import FLOAT, Buffer, Place, aligned, arenas, scratches
 from minidl.fast.sharing import Sharing
 from minidl.fast.symbols import PerStep, Symbol, TraceError, held_as
-from minidl.fast.vectors import LANES
 from minidl.support.arguments import Shape
 from minidl.support.threads import with_helpers
 
@@ -94,7 +94,7 @@ class Tape:
             return value
         if isinstance(value, PerStep):
             self.per_step.append(value)
-            return Symbol(self, Place(self._per_step_buffer, (len(self.per_step) - 1) * LANES), (), writable=False)
+            return Symbol(self, Place(self._per_step_buffer, len(self.per_step) - 1), (), writable=False)
         if type(value) in (int, float) and value:  # most constants are these, over and over
             if (kind := (type(value), value)) not in self._numbers:
                 self._numbers[kind] = self._constant(value)
@@ -106,13 +106,13 @@ class Tape:
         dtype = held_as(np.dtype(int) if given.dtype.kind in "iu" else given.dtype)
         if isinstance(value, np.ndarray | np.generic) and given.dtype != FLOAT and not _fits_float32(given):
             raise TraceError("a constant beyond the range of float32")
-        data = given.astype(FLOAT).tobytes() * (LANES if given.size == 1 else 1)
-        if (key := (data, given.size)) not in self._kept:
-            place = self._kept[key] = self._keep(values := aligned(len(data)).view(FLOAT))
+        data = given.astype(FLOAT).tobytes()
+        if data not in self._kept:
+            place = self._kept[data] = self._keep(values := aligned(len(data)).view(FLOAT))
             values[...] = np.frombuffer(data, FLOAT)
             if given.size == 1:
                 place.buffer.is_splat, place.buffer.number = True, float(values[0])
-        return Symbol(self, self._kept[key], given.shape, None, dtype, writable=False)
+        return Symbol(self, self._kept[data], given.shape, None, dtype, writable=False)
 
     def call(self, kernel: Any, cycles: int, out: Symbol, **arguments: Any) -> None:
         """Record a call that takes roughly this many cycles. Any array among its arguments is a table."""
@@ -139,6 +139,11 @@ class Tape:
         cycles = out.size // (2 if name in COSTLY else 8)
         self._record(Call(name, cycles, self.lane, places, {"size": out.size}), out)
 
+    def reduce(self, name: str, out: Symbol, x: Symbol) -> None:
+        """Record one of the `loops.REDUCTIONS` of a plain matrix."""
+        places, numbers = {"out": out.place, "x": x.place}, {"size": x.size, "width": x.shape[1]}
+        self._record(Call(name, x.size // 8 + 4 * len(x), self.lane, places, numbers), out)
+
     def _record(self, call: Call, out: Symbol) -> None:
         if not out.writable:
             raise ValueError("An array that is read-only cannot be written to. Change a copy of it.")
@@ -164,12 +169,14 @@ class Tape:
     def finish(self) -> None:
         """Optimise the calls, give the temporary arrays their places, and encode it all."""
         if self.per_step:
-            self._per_step_buffer.size = len(self.per_step) * LANES
+            self._per_step_buffer.size = len(self.per_step)
             self._give_slot(self._per_step_buffer)
         written = {buffer for call in self.calls for buffer in call.written()}
         self._needs = Needs([(each.dtype, each.size, each in written) for each in self._given], self._picks)
         self._pack, self._still = struct.Struct(f"{2 * len(self._given) + 2}q").pack, [0] * len(self._given)
-        final = merge_formulas(calls.fold_sums(calls.without_dead(calls.simplified(self.calls))))
+        final = self.calls
+        for shorten in calls.simplified, calls.without_dead, calls.fold_sums, calls.made_in_place, merge_formulas:
+            final = shorten(final)
         stages = encoding.in_stages(final)
         self._bases_at, self._arena_bytes = encoding.place_buffers(stages)
         self._included = {call.kernel for call in final if isinstance(call, Inclusion)}

@@ -1,4 +1,4 @@
-"""NumPy's element-wise functions on symbols: the formula kernel's own operations, and rules for the rest."""
+"""NumPy's element-wise functions on symbols: a formula's own operations, and rules for the rest."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from minidl.fast.elementwise import OPERATIONS
+from minidl.fast.elementwise import SCALAR_FUNCTIONS, one_by_one
+from minidl.fast.maths import OPERATIONS
 from minidl.fast.matrices import matmul
 from minidl.fast.memory import FLOAT
 from minidl.fast.symbols import RULES, PerStep, Symbol, TraceError, held_as, tape_of
@@ -21,7 +22,7 @@ _broadcast_shapes = functools.lru_cache(1024)(np.broadcast_shapes)
 
 
 def operation(name: str, *inputs: Any) -> Symbol:
-    """One operation of the kernel, into a new float32 symbol."""
+    """One operation of a formula, into a new float32 symbol."""
     tape = tape_of(*inputs)
     return _into_new(tape, name, [*map(tape.symbol, inputs)])
 
@@ -30,6 +31,14 @@ def _into_new(tape: Tape, name: str, symbols: list[Symbol]) -> Symbol:
     result = tape.new(_broadcast_shapes(symbols[0].shape, symbols[-1].shape))
     tape.operate(name, result, symbols)
     return result
+
+
+def _one_by_one(name: str, *inputs: Any) -> Symbol:
+    shape = _broadcast_shapes(inputs[0].shape, inputs[-1].shape)
+    spread: list[Any] = [np.broadcast_to(each, shape) for each in (inputs[0], inputs[-1])]
+    out, x, y = inputs[0].tape.new(shape), *(each.plain() for each in spread)
+    out.tape.call(one_by_one, 20 * out.size, out=out, x=x, y=y, function=SCALAR_FUNCTIONS.index(name), size=out.size)
+    return out
 
 
 def choose(test: Symbol, x: Any, y: Any) -> Symbol:
@@ -46,7 +55,7 @@ def _power(x: Any, y: Any) -> Any:
     if n in (0.5, -0.5):
         return np.sqrt(x) ** (2 * n)
     if n not in range(-4, 9):
-        return operation("power", x, y)
+        return _one_by_one("power", x, y)
     if n <= 0:
         return (1 / x) ** -n if n else np.ones_like(x)
     return x * 1 if n == 1 else x ** (n - 1) * x if n % 2 else np.square(x ** (n // 2))
@@ -74,6 +83,7 @@ def _truth(x: Symbol) -> Symbol:
 
 #: The rules take and give float32 symbols, whatever NumPy's dtypes are.
 DERIVED: dict[str, Callable[..., Any]] = {
+    **{name: functools.partial(_one_by_one, name) for name in SCALAR_FUNCTIONS},
     "positive": lambda x: x * 1,
     "negative": lambda x: x * -1,
     "reciprocal": lambda x: 1 / x,

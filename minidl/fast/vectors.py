@@ -23,13 +23,14 @@ def register_file(triple: str, features: str) -> tuple[int, int]:
 
 
 # numba's target, which its settings may make another processor than this one.
-_TRIPLE, _, _FEATURES = registry.cpu_target.target_context.codegen().magic_tuple()
-LANES, REGISTERS = register_file(_TRIPLE, _FEATURES)
+TARGET = registry.cpu_target.target_context.codegen().magic_tuple()  # its triple, its name and its features
+LANES, REGISTERS = register_file(TARGET[0], TARGET[2])
 SLOT_BITS = 24
 
 _I32, INT64 = ir.IntType(32), ir.IntType(64)
 _VECTOR, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_I32, LANES)
 _LANE_NUMBERS, ZEROS = ir.Constant(_INTS, list(range(LANES))), ir.Constant(_VECTOR, None)
+LOOP = ir.FunctionType(ir.VoidType(), [INT64.as_pointer(), *[INT64] * 4])
 
 
 class _VectorType(types.Type):
@@ -82,12 +83,19 @@ def _call(b: Any, name: str, gives: Any, *values: Any) -> Any:
     return b.call(cgutils.get_or_insert_function(b.module, kind, f"llvm.{name}"), values)
 
 
+@functools.cache
+def constant(number: float) -> Any:
+    """A vector of this number."""
+    return ir.Constant(_VECTOR, float(number))
+
+
 def _spread(b: Any, value: Any) -> Any:
     empty = ir.Constant(ir.VectorType(value.type, LANES), None)
     return b.shuffle_vector(b.insert_element(empty, value, _I32(0)), empty, ir.Constant(_INTS, None))
 
 
-def _first(b: Any, count: Any) -> Any:
+def first_lanes(b: Any, count: Any) -> Any:
+    """A mask of the first `count` lanes."""
     limited = b.trunc(_call(b, "smin.i64", INT64, count, INT64(LANES)), _I32)
     return b.icmp_signed("<", _LANE_NUMBERS, _spread(b, limited))
 
@@ -163,37 +171,31 @@ def prefetch(b: Any, source: Floats, index: Int) -> None:
     _call(b, "prefetch.p0", ir.VoidType(), place, _I32(0), _I32(2), _I32(1))
 
 
-def _all_or_some(b: Any, count: Any, has_masks: bool, plain: Callable[[], Any], masked: Callable[[], Any]) -> None:
+def _all_or_some(b: Any, count: Any, has_masks: bool, plain: Callable[[], Any], masked: Callable[[], Any]) -> Any:
     """Where masks are slow, a full vector branches around them."""
     if has_masks:
-        masked()
-        return
+        return masked()
+    results = []
     with b.if_else(b.icmp_signed(">=", count, INT64(LANES)), likely=True) as branches:
         for branch, emit in zip(branches, (plain, masked), strict=True):
             with branch:
-                emit()
-
-
-def _masked_load(b: Any, source: Any, index: Any, count: Any, others: Any) -> Any:
-    place, name, result = _place(b, source, index), f"masked.load.v{LANES}f32.p0", cgutils.alloca_once(b, _VECTOR)
-    _all_or_some(
-        b, count, LANES >= 8,
-        lambda: b.store(b.load(place, align=4), result),
-        lambda: b.store(_call(b, name, _VECTOR, place, _I32(4), _first(b, count), others), result),
-    )  # fmt: skip
-    return b.load(result)
+                results.append((emit(), b.block))
+    if results[0][0].type != _VECTOR:
+        return None
+    vector = b.phi(_VECTOR)
+    vector.incomings = results
+    return vector
 
 
 @instruction
 def load_some(b: Any, source: Floats, index: Int, count: Int) -> Vector:
     """The first `count` lanes, and zeros. Memory beyond them is not touched."""
-    return _masked_load(b, source, index, count, ZEROS)
-
-
-@instruction
-def load_over(b: Any, source: Floats, index: Int, count: Int, others: Vector) -> Vector:
-    """The first `count` lanes, and the rest of `others`."""
-    return _masked_load(b, source, index, count, others)
+    place, name = _place(b, source, index), f"masked.load.v{LANES}f32.p0"
+    return _all_or_some(
+        b, count, LANES >= 8,
+        lambda: b.load(place, align=4),
+        lambda: _call(b, name, _VECTOR, place, _I32(4), first_lanes(b, count), ZEROS),
+    )  # fmt: skip
 
 
 @instruction
@@ -202,8 +204,22 @@ def store_some(b: Any, target: Floats, index: Int, count: Int, value: Vector) ->
     _all_or_some(
         b, count, LANES == 16,
         lambda: b.store(value, place, align=4),
-        lambda: _call(b, name, ir.VoidType(), value, place, _I32(4), _first(b, count)),
+        lambda: _call(b, name, ir.VoidType(), value, place, _I32(4), first_lanes(b, count)),
     )  # fmt: skip
+
+
+def gathered(b: Any, places: Sequence[Any]) -> Any:
+    """A vector of the values at these addresses."""
+    vector = ZEROS
+    for lane, place in enumerate(places):
+        vector = b.insert_element(vector, b.load(place), _I32(lane))
+    return vector
+
+
+@instruction
+def run_loop(b: Any, address: Int, words: Words, top: Int, bottom: Int, left: Int, right: Int) -> None:
+    """Call a function that `loops` has compiled."""
+    b.call(b.inttoptr(address, LOOP.as_pointer()), [words, top, bottom, left, right])
 
 
 def _binary(emit: Callable[[Any, Any, Any], Any]) -> Any:
@@ -221,7 +237,7 @@ def _unary(emit: Callable[[Any, Any], Any]) -> Any:
 
 
 def _comparison(symbol: str) -> Any:
-    return _binary(lambda b, x, y: b.select(b.fcmp_ordered(symbol, x, y), ir.Constant(_VECTOR, 1.0), ZEROS))
+    return _binary(lambda b, x, y: b.select(b.fcmp_ordered(symbol, x, y), constant(1), ZEROS))
 
 
 def _extreme(symbol: str, either_nan: bool) -> Callable[[Any, Any, Any], Any]:
@@ -245,9 +261,11 @@ sqrt, absolute, floor, rint = (
 greater, greater_equal, equal = (_comparison(symbol) for symbol in (">", ">=", "=="))
 # The first pair passes on a NaN in either argument. The second, a single instruction, only one in the first.
 maximum, minimum, at_least, at_most = (_binary(_extreme(symbol, nan)) for nan in (True, False) for symbol in "><")
-not_equal = _binary(lambda b, x, y: b.select(b.fcmp_unordered("!=", x, y), ir.Constant(_VECTOR, 1.0), ZEROS))
+not_equal = _binary(lambda b, x, y: b.select(b.fcmp_unordered("!=", x, y), constant(1), ZEROS))
 either = _binary(lambda b, x, y: b.bitcast(b.or_(_bits(b, x), _bits(b, y)), _VECTOR))
-# A float's bits as a number are 2**23 * (exponent + 127) plus a fraction: the start of exp and of log.
+both = _binary(lambda b, x, y: b.bitcast(b.and_(_bits(b, x), _bits(b, y)), _VECTOR))
+as_exponent = _unary(lambda b, x: b.bitcast(b.shl(_bits(b, x), ir.Constant(_INTS, 23)), _VECTOR))  # its lowest bits
+# A float's bits as a number are 2**23 * (exponent + 127) plus a fraction: the start of log.
 bits_of = _unary(lambda b, x: b.sitofp(_bits(b, x), _VECTOR))
 with_bits = _unary(lambda b, x: b.bitcast(b.fptosi(x, _INTS), _VECTOR))
 zip_low, zip_high = (
@@ -270,17 +288,12 @@ def multiply_add(b: Any, x: Vector, y: Vector, z: Vector) -> Vector:
     return _call(b, f"fmuladd.v{LANES}f32", _VECTOR, x, y, z)
 
 
-def _across_lanes(combine: Callable[[Any, Any, Any], Any]) -> Any:
-    def across(b: Any, x: Vector) -> Float:
-        half = LANES
-        while half := half // 2:
-            x = combine(b, x, b.shuffle_vector(x, x, ir.Constant(_INTS, [i ^ half for i in range(LANES)])))
-        return b.extract_element(x, _I32(0))
-
-    return instruction(across)
-
-
-lane_sum, lane_maximum = _across_lanes(ir.IRBuilder.fadd), _across_lanes(_extreme(">", either_nan=True))
+def across_lanes(b: Any, combine: Any, x: Any) -> Any:
+    """The lanes of `x`, joined into one float by an instruction such as `add`."""
+    half = LANES
+    while half := half // 2:
+        x = combine.emit(b, x, b.shuffle_vector(x, x, ir.Constant(_INTS, [i ^ half for i in range(LANES)])))
+    return b.extract_element(x, _I32(0))
 
 
 def _nonzero(b: Any, x: Any) -> tuple[Any, Any]:

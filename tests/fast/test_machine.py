@@ -31,9 +31,10 @@ def test_any_address_survives_the_encoding(address):
     for buffer, start in [(far, address), (Buffer(8, 3, 2**35), address + 2**35), (Buffer(8, 70_003), 69_999)]:
         assert decoded(np.array([Place(buffer, 3).word()], np.int64), bases) == start + 12
     tape = Tape()
-    tape.result(Symbol(tape, Place(far), (2, 4)).sum(axis=-1) + Symbol(tape, Place(far), (2,)))
+    tape.result(Symbol(tape, Place(far), (2, 4)) @ Symbol(tape, Place(far), (4, 2)) * Symbol(tape, Place(far), (2,)))
     tape.finish()
     assert address in tape.code
+    assert any(address in words for words in tape._arrays if words.dtype == np.int64)  # the formula's
 
 
 @pytest.mark.parametrize(

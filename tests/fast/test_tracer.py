@@ -18,7 +18,7 @@ from test_kernels import assert_agrees, on_threads, replayed
 from test_kernels import random as normal
 
 from minidl import ops
-from minidl.fast import TraceError, elementwise, machine, moves, products, ufuncs
+from minidl.fast import TraceError, elementwise, machine, maths, moves, products, ufuncs
 from minidl.fast.symbols import PerStep
 from minidl.fast.tape import Tape
 
@@ -122,7 +122,7 @@ def test_derived_gradients_are_those_on_numpy(is_exact, data, seed):
 TINY, HUGE = np.finfo(np.float32).smallest_subnormal, np.finfo(np.float32).max
 SPECIAL = np.array([0, TINY, 1e-40, 1e-20, 0.3, 0.5, 1, 1.5, 2, 2.5, 3, 88.6, 200, 1e9, 2e38, HUGE, np.inf], np.float32)
 SPECIAL = np.concatenate([SPECIAL, -SPECIAL[1:], np.float32([np.nan])])
-UFUNCS = [name for name in (*elementwise.OPERATIONS, *ufuncs.DERIVED) if hasattr(np, name) and name != "matmul"]
+UFUNCS = [name for name in (*maths.OPERATIONS, *ufuncs.DERIVED) if hasattr(np, name) and name != "matmul"]
 
 
 @pytest.mark.parametrize("name", [*UFUNCS, "logical_and", "logical_or", "logical_xor"])
