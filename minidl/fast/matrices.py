@@ -81,7 +81,7 @@ def product(
         "b_segment": width,
         "depth_block": -(-depth // (blocks * LANES)) * LANES,
         "row_unit": 0 if shares_columns else products.TALL,
-        "tallest": products.TALL,
+        "tallest": rows,
         "every_k": offsets((products.MOST_DEPTH,), (1,)),
         "scratch": _SCRATCH,
     } | given

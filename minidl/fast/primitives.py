@@ -100,13 +100,13 @@ def conv2d_input_grad(grad: Symbol, kernel: Symbol, shape: Shape, stride: Pair) 
     # Windows overlap, but not one kernel row of those at different heights: so go down the columns.
     # Where those are too short, as in a sequence, a tile takes the same window of several images.
     group = products.TALL if 2 * down <= products.TALL and n % products.TALL == 0 else 1
-    order, tallest = (n // group, across, down, group), max(group, min(down, products.TALL))
+    order, tallest = (n // group, across, down, group), max(group, down)
     pixels = offsets(order, (group * grad.strides[0], grad.strides[2], grad.strides[1], grad.strides[0]))
     product(
         result, grad, pixels, offsets((filters,), (1,)), by_filter, width * channels, layout=products.ALONG_K,
         start=result, start_moves=1, out_rows=offsets(order, (group * image, column, row, image)),
         segments=height, out_segment=result.strides[1], tallest=tallest,
-        row_unit=math.lcm(group * down * across, tallest),
+        row_unit=math.lcm(group * down * across, min(tallest, products.TALL)),
     )  # fmt: skip
     return result
 

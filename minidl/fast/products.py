@@ -8,25 +8,39 @@ so long as `b` is finite.
 """
 
 from minidl.fast import vectors as v
-from minidl.fast.moves import copy_run
-from minidl.fast.tiles import FLAT_VECTORS, TALL, TALL_VECTORS, add_tile, tile_width
+from minidl.fast.tiles import FLAT_VECTORS, TALL, TALL_VECTORS, add_tiles, tile_width
 from minidl.fast.vectors import LANES, Floats, Int, Table, compiled
 
 MOST_DEPTH, BLOCK_VALUES = 512, 100_000  # how much of `b` to work on at a time
 LARGE = 4 * BLOCK_VALUES  # such a `b` is not in the cache
-_PANEL, _STRIP = TALL_VECTORS * LANES, 16  # how many columns of `b`, and rows of `a`, are packed side by side
-# In the scratch memory: the list of k, four tables, a packed strip of `a`, and packed panels of `b`.
-_A_LIVE, _B_LIVE, _A_TABLE, _B_TABLE, _PACKED_A = range(MOST_DEPTH + 64, 6 * MOST_DEPTH, MOST_DEPTH + 64)
-_PACKED_B = _PACKED_A + MOST_DEPTH * _STRIP
+_PANEL, _STRIP = TALL_VECTORS * LANES, 3 * TALL  # how many columns of `b`, and rows of `a`, are packed side by side
+_BAND = 192  # the rows of `a` that meet one panel of `b` before the next; twice as many if they are short
+# In the scratch memory: the list of k, five tables, a packed band of `a`, and packed panels of `b`.
+_ROOM = MOST_DEPTH + 80
+_A_LIVE, _B_LIVE, _A_ROWS, _A_TABLE, _B_TABLE, _PACKED_A = range(_ROOM, 7 * _ROOM, _ROOM)
+_PACKED_B = _PACKED_A + _ROOM * _BAND
 # Which way `a` is contiguous, and so how quickly its zeros can be found.
 SCATTERED, ALONG_K, ALONG_M = 0, 1, 2
 
 
 @compiled
-def _pack(packed: Floats, pitch: Int, x: Floats, starts: Table, count: Int, length: Int) -> None:
-    """Bring `count` runs of `x` together, `pitch` apart."""
+def _pack_panel(packed: Floats, b: Floats, b_rows: Table, count: Int, width: Int) -> None:
+    """Bring `count` rows of `b` together. They are a vector wide at least, and the last vector may overlap."""
     for k in range(count):
-        copy_run(v.at(packed, k * pitch), v.at(x, starts[k]), length)
+        for i in range(TALL_VECTORS):
+            column = min(i * LANES, width - LANES)
+            v.store(packed, k * _PANEL + column, v.load(b, b_rows[k] + column))
+
+
+@compiled
+def _pack_band(packed: Floats, pitch: Int, a: Floats, a_columns: Table, count: Int, rows: Int) -> None:
+    """Cut a transposed `a` into strips, `pitch` apart. Each k overwrites what was too much of the one before."""
+    for k in range(count):
+        source, target, left = v.at(a, a_columns[k]), v.at(packed, k * _STRIP), rows
+        while left > 0:
+            for i in range(0, _STRIP, LANES):
+                v.store(target, i, v.load(source, i) if left >= _STRIP + LANES else v.load_some(source, i, left - i))
+            source, target, left = v.at(source, _STRIP), v.at(target, pitch), left - _STRIP
 
 
 @compiled
@@ -109,52 +123,56 @@ def _multiply(
     if skips and not _is_finite(b, checked[0], checked[1], checked[2]):
         skips = all_flat = False
     # Rows that lie far apart crowd each other out of the cache, so what will be read often is packed first.
-    packs_a = not all_flat and layout == ALONG_M and right - left > _PANEL and rows >= 64
+    packs_a = not all_flat and layout == ALONG_M and right - left > _PANEL and rows >= 64 and depth > 32
     packs_b = not all_flat and segments == 1 and right - left > 8 * LANES and bottom - top >= 12 * TALL
     is_far = depth * width > LARGE and segments == 1 and not skips
-    lists, strip, columns = v.table(scratch), v.at(scratch, _PACKED_A), BLOCK_VALUES // (depth_block * _PANEL) * _PANEL
+    lists, packed_a, band = v.table(scratch), v.at(scratch, _PACKED_A), _BAND * (1 + (2 * depth_block <= MOST_DEPTH))
+    columns = BLOCK_VALUES // (depth_block * _PANEL) * _PANEL if skips or is_far else width
+    strip_pitch = (depth_block + 4) * _STRIP
+    tall_rows = rows - rows % TALL if rows % TALL <= TALL // 4 and not packs_b else rows  # a few more go flat
     for k in range(depth_block if packs_a or packs_b else 0):
         lists[_A_TABLE + k], lists[_B_TABLE + k] = k * _STRIP, k * _PANEL
+    for i in range(min(band, bottom - top) if packs_a else 0):
+        lists[_A_ROWS + i] = i // _STRIP * strip_pitch + i % _STRIP
 
     for first in range(0, depth, depth_block):
         count, low = min(depth_block, depth - first), left
         while low < right:
-            high = right if right - low < columns + 2 * _PANEL else low + columns
-            m, n, panel = top, low, v.at(scratch, _PACKED_B)
+            high, m = right if right - low < columns + 2 * _PANEL else low + columns, top
             for k in range(first, first + count) if is_far else range(0):
                 for i in range(low, high, 16):  # along the rows, which memory delivers much faster than columns
                     v.prefetch(b, b_rows[k] + i)
-            while packs_b and n < high:
-                taken = tile_width(high - n, _PANEL)
-                _pack(panel, _PANEL, v.at(b, n), v.at(b_rows, first), count, taken)
-                n, panel = n + taken, v.at(panel, count * _PANEL)
             while m < bottom:
-                is_flat = all_flat or (rows - m <= TALL // 4 and not packs_b)
-                height, live, terms = 1 if is_flat else min(tallest, bottom - m), every_k, count
+                # Bands begin at the same rows on any number of threads, which fixes the order of overlapping rows.
+                band_top, band_end = max(m - m % band, top), min(m - m % band + band, bottom)
+                is_flat, live, terms = all_flat or m >= tall_rows, every_k, count
+                height = 1 if is_flat else min(min(tallest, TALL) if skips else band, min(band_end, tall_rows) - m)
                 x, x_rows, x_columns = a, v.at(a_rows, m), v.at(a_columns, first)
                 y_rows = v.at(lists, _B_TABLE) if packs_b else v.at(b_rows, first)
                 if packs_a:
-                    if (m - top) % _STRIP == 0:
-                        _pack(strip, _STRIP, v.at(a, a_rows[m]), x_columns, count, min(_STRIP, bottom - m))
-                    x, x_rows, x_columns = strip, v.at(every_k, (m - top) % _STRIP), v.at(lists, _A_TABLE)
+                    if m == band_top:
+                        _pack_band(packed_a, strip_pitch, v.at(a, a_rows[m]), x_columns, count, band_end - m)
+                    x, x_rows, x_columns = packed_a, v.at(lists, _A_ROWS + m - band_top), v.at(lists, _A_TABLE)
                 if skips or (is_flat and layout == ALONG_K and not checked[1]):
                     live, terms = lists, _list_live(lists, x, x_rows, x_columns, layout, height, count)
                     if not is_flat:
                         for i in range(terms):
                             lists[_A_LIVE + i], lists[_B_LIVE + i] = x_columns[live[i]], y_rows[live[i]]
                         x_columns, y_rows = v.at(lists, _A_LIVE), v.at(lists, _B_LIVE)
-                widest, first_tile = (FLAT_VECTORS * LANES, TALL_VECTORS + 1) if is_flat else (_PANEL, 0)
-                is_done = terms == 0 and v.same(start, out)  # it would add nothing to itself
+                packs_now = packs_b and (m == top or not skips)  # tiles that skip come back to the same panels
+                is_done = terms == 0 and v.same(start, out) and not packs_now  # it would add nothing to itself
                 for segment in range(0 if is_done else segments):
                     n, panel = low, v.at(scratch, _PACKED_B)
                     while n < high:
-                        taken, shift = tile_width(high - n, widest), segment * out_segment + n
-                        add_tile(
-                            first_tile + ((taken + LANES - 1) // LANES if taken >= LANES else 0),
+                        taken = tile_width(high - n, FLAT_VECTORS * LANES if is_flat else _PANEL)
+                        shift, y = segment * out_segment + n, v.at(b, segment * b_segment + n)
+                        if packs_now:
+                            _pack_panel(panel, y, v.at(b_rows, first), count, taken)
+                        add_tiles(
                             v.at(out, shift), v.at(out_rows, m), v.at(start, shift), start_moves, x, x_rows, x_columns,
-                            panel if packs_b else v.at(b, segment * b_segment + n), y_rows, live, terms, height, taken,
+                            panel if packs_b else y, y_rows, live, terms, height, tallest, taken, is_flat,
                         )  # fmt: skip
-                        n, panel = n + taken, v.at(panel, count * _PANEL)
+                        n, panel = n + taken, v.at(panel, count * _PANEL * skips)
                 m += height
             low = high
         start, start_moves = out, 1
@@ -175,7 +193,7 @@ def product(
         segments: A row of `out` and of `b` may be several runs of `width`, as the rows of a window are.
         depth_block: How many k to take at a time, so that their rows of `b` stay in cache.
         row_unit: Threads share out the rows in multiples of this, or share out the columns if it is 0.
-        tallest: How many neighbouring rows of `out` are sure not to overlap, up to TALL.
+        tallest: How many neighbouring rows of `out` are sure not to overlap.
     """
     first, last = 0, matrices
     if matrices >= 4 * parts or matrices % parts == 0:  # then threads take whole matrices

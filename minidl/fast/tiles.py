@@ -13,16 +13,19 @@ from minidl.fast.vectors import INT64, LANES, REGISTERS, Floats, Int, Table, com
 
 #: A tall tile is TALL rows by up to 3 vectors, which fills the registers. A flat one is one row.
 TALL, TALL_VECTORS, FLAT_VECTORS = REGISTERS // 4, 3, 8
+#: With few registers, two vectors need more rows to keep the processor busy.
+TALLER = max(TALL, 6)
 #: Each tile's height, and its vectors, of which the last may overlap the one before. 0 is less than one vector.
-SIZES = [(TALL, n) for n in range(TALL_VECTORS + 1)] + [(1, n) for n in range(FLAT_VECTORS + 1)]
+SIZES = [(TALL, n) for n in range(TALL_VECTORS + 1)] + [(1, n) for n in range(FLAT_VECTORS + 1)] + [(TALLER, 2)]
+_FIRST_FLAT, _TALLER = TALL_VECTORS + 1, len(SIZES) - 1
 
 
 @v.instruction
-def add_tile(
+def _add_alike(
     ir: Any, size: Int, out: Floats, out_rows: Table, start: Floats, start_moves: Int, a: Floats, a_rows: Table,
-    a_columns: Table, b: Floats, b_rows: Table, live: Table, terms: Int, rows: Int, width: Int,
+    a_columns: Table, b: Floats, b_rows: Table, live: Table, terms: Int, top: Int, bottom: Int, step: Int, width: Int,
 ) -> None:  # fmt: skip
-    """`out = start + a @ b` for a tile of `SIZES[size]`. A flat one takes its k from `live`, a tall one in turn."""
+    """Tiles of `SIZES[size]`, one for each `step` rows. A flat one takes its k from `live`, a tall one in turn."""
 
     def row_of(array: Any, table: Any, index: Any, scale: Any = None) -> Any:
         offset = ir.sext(ir.load(ir.gep(table, [index])), INT64)
@@ -31,8 +34,10 @@ def add_tile(
     def load(row: Any, columns: list[Any]) -> list[Any]:
         return [v.load.emit(ir, row, at) for at in columns] or [v.load_some.emit(ir, row, INT64(0), width)]
 
-    for height, vectors in v.cases(ir, size, SIZES):
-        numbers = [ir.select(ir.icmp_signed(">", rows, INT64(i)), INT64(i), INT64(0)) for i in range(height)]
+    def add_tile(height: int, vectors: int, first: Any, rows: Any) -> None:
+        numbers = [
+            ir.add(first, ir.select(ir.icmp_signed(">", rows, INT64(i)), INT64(i), INT64(0))) for i in range(height)
+        ]
         columns = [INT64(j * LANES) if j < vectors - 1 else ir.sub(width, INT64(LANES)) for j in range(vectors)]
         lefts = [row_of(a, a_rows, number) for number in numbers]
         sums = [[cgutils.alloca_once_value(ir, v.ZEROS) for _ in columns or [0]] for _ in numbers]
@@ -53,6 +58,31 @@ def add_tile(
                 v.store.emit(ir, target, at, result)
             if not columns:
                 v.store_some.emit(ir, target, INT64(0), width, results[0])
+
+    for height, vectors in v.cases(ir, size, SIZES):
+        if height == 1:
+            add_tile(height, vectors, top, INT64(1))
+            continue
+        with cgutils.for_range_slice(ir, top, bottom, step) as (first, _):
+            left = ir.sub(bottom, first)
+            add_tile(height, vectors, first, ir.select(ir.icmp_signed("<", left, step), left, step))
+
+
+@v.inlined
+def add_tiles(
+    out: Floats, out_rows: Table, start: Floats, start_moves: Int, a: Floats, a_rows: Table, a_columns: Table,
+    b: Floats, b_rows: Table, live: Table, terms: Int, rows: Int, tallest: Int, width: Int, is_flat: bool,
+) -> None:  # fmt: skip
+    """`out = start + a @ b` for one tile's width of these rows. Each tile reads the same `b`, which stays in cache."""
+    vectors, top = (width + LANES - 1) // LANES if width >= LANES else 0, 0
+    while top < rows:
+        size, bottom, step = vectors + _FIRST_FLAT * is_flat, rows, min(tallest, TALL)
+        if vectors == 2 and tallest >= TALLER and rows - top >= 2 * TALLER:
+            size, bottom, step = _TALLER, rows - rows % (2 * TALLER), TALLER
+        _add_alike(
+            size, out, out_rows, start, start_moves, a, a_rows, a_columns, b, b_rows, live, terms, top, bottom, step, width
+        )  # fmt: skip
+        top = bottom
 
 
 @compiled
