@@ -155,7 +155,8 @@ def _quickest(call: Call) -> str:
 
 def _abreast(names: list[str], vectors: int, is_scattered: bool) -> int:
     """How many of a row's vectors to take at a time. More hide a long chain's delays, but take longer to compile."""
-    wanted = 1 if is_scattered else 4 if COSTLY.intersection(names) else 1
+    chains = sum(name in COSTLY for name in names)
+    wanted = 1 if is_scattered or not chains else 4 if chains == 1 else 2
     return next((n for n in range(min(wanted, vectors), 0, -1) if vectors % n == 0 or vectors > 32), 0)
 
 

@@ -27,7 +27,12 @@ def matmul(a: Any, b: Any) -> Any:
     if not (a.size and b.size):
         out[...] = 0
         return out
-    if b.strides[-1] != 1 and width > 1:
+    if depth == 1:
+        return (a * b).copy()
+    if width == 1:  # a formula fills its vectors, where the kernel would use one lane
+        sums = (a.mT * b).sum(axis=-2) if a.strides[-2] == 1 < a.strides[-1] else (a * b.mT).sum(axis=-1)
+        return sums.copy().reshape(out.shape)
+    if b.strides[-1] != 1:
         if out.ndim == 2 and len(a) * (depth + width) < b.size and b.strides[0] == 1:
             return matmul(b.T, a.T.plain()).T.plain()  # two small transpositions instead of a large one
         b = b.copy()

@@ -6,6 +6,7 @@ from minidl.fast import vectors as v
 from minidl.fast.vectors import LANES, Floats, Int, Table, Vector, compiled
 
 LARGE_WINDOW = 1024  # a sum of more values than this is compensated
+PREFETCHED = 1024  # how many values are asked for ahead of a copy
 _ZIPS = LANES.bit_length() - 1
 
 
@@ -34,6 +35,8 @@ def copy(
     """Copy, or add, runs of `length` values. This gathers a batch's rows, and indexes with arrays."""
     for run in range(*v.share(runs, 1, part, parts)):
         target, source = v.at(out, out_starts[run]), v.at(x, x_starts[run] * x_unit)
+        for i in range(0, min(length, PREFETCHED), 16):  # shuffled rows are seldom in the cache
+            v.prefetch(x, x_starts[min(run + 1 + PREFETCHED // (length + 16), runs - 1)] * x_unit + i)
         if adds:
             _add_run(target, source, length)
         else:

@@ -35,9 +35,15 @@ def _expect(symbol: Symbol, shape: Shape) -> Symbol:
     return symbol.plain()
 
 
-def _abreast(filters: int, across: int) -> int:
-    """How many neighbouring windows to treat as one wide one, so that a few filters fill a vector."""
-    return max(count for count in range(1, max(LANES // filters, 1) + 1) if across % count == 0)
+def _abreast(kernel_shape: Shape, across: int, step: int) -> int:
+    """How many neighbouring windows to treat as one wide one, so that a few filters fill a tile."""
+    height, width, channels, filters = kernel_shape
+
+    def cycles(count: int) -> float:
+        vectors = max(-(-count * filters // LANES), 8 // products.TALL)  # fewer leave the processor waiting
+        return (height * (width + (count - 1) * step) * channels + 8) * vectors / count
+
+    return min((n for n in range(1, max(3 * LANES // filters, 1) + 1) if across % n == 0), key=cycles)
 
 
 def _within_wide(kernel_shape: Shape, abreast: int, step: int) -> tuple[Shape, list[Any]]:
@@ -54,7 +60,7 @@ def conv2d(x: Symbol, kernel: Symbol, bias: Symbol, stride: Pair) -> tuple[Symbo
     x, filters = x.plain(), kernel.shape[3]
     kernel, bias = _expect(kernel, (*kernel.shape[:2], x.shape[3], filters)), _expect(bias, (filters,))
     grid, steps = _windows(x, kernel.shape, stride)
-    if (abreast := _abreast(filters, grid[2])) > 1:
+    if (abreast := _abreast(kernel.shape, grid[2], stride[1])) > 1:
         shape, places = _within_wide(kernel.shape, abreast, stride[1])
         wide, biases = _filled(x, shape, 0), _filled(x, (abreast, filters), bias).reshape(-1)
         for place in places:
@@ -83,7 +89,7 @@ def _kernel_grad(x: Symbol, grad: Symbol, kernel_shape: Shape, stride: Pair) -> 
             checked_starts=offsets((), ()), checked_runs=1, checked_length=x.size,
         )  # fmt: skip
         return result.T.plain().reshape(kernel_shape)
-    if (abreast := _abreast(filters, grid[2])) > 1:
+    if (abreast := _abreast(kernel_shape, grid[2], stride[1])) > 1:
         shape, places = _within_wide(kernel_shape, abreast, stride[1])
         wide = _kernel_grad(x, grad, shape, (stride[0], stride[1] * abreast))
         return functools.reduce(operator.add, (wide[place] for place in places))

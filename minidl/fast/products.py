@@ -100,7 +100,7 @@ def _skipping(
         return False, False
     flat_share, tall_share = _densities(a, a_rows, rows, a_columns, depth)
     tall_cycles = 0.55 * vectors * segments
-    skipping_cycles = (tall_cycles + 0.3) * tall_share + (0.1 if layout == ALONG_K else 0.3)
+    skipping_cycles = (tall_cycles + 0.3) * tall_share + (0.1 if layout == ALONG_K else 0.5) + 20 / min(depth, depth_block)
     skips = layout != SCATTERED and skipping_cycles < tall_cycles
     flat_cycles = max(4, 1.2 * vectors) * segments * (flat_share + 4 / depth_block) + (
         0.2 if layout == ALONG_K else 1.5
@@ -123,7 +123,8 @@ def _multiply(
     if skips and not _is_finite(b, checked[0], checked[1], checked[2]):
         skips = all_flat = False
     # Rows that lie far apart crowd each other out of the cache, so what will be read often is packed first.
-    packs_a = not all_flat and layout == ALONG_M and right - left > _PANEL and rows >= 64 and depth > 32
+    packs_a = not all_flat and layout == ALONG_M and rows >= 64 and depth > 32
+    packs_a = packs_a and right - left > (_PANEL if (a_columns[1] - a_columns[0]) % 256 == 0 else 8 * LANES)
     packs_b = not all_flat and segments == 1 and right - left > 8 * LANES and bottom - top >= 12 * TALL
     is_far = depth * width > LARGE and segments == 1 and not skips
     lists, packed_a, band = v.table(scratch), v.at(scratch, _PACKED_A), _BAND * (1 + (2 * depth_block <= MOST_DEPTH))

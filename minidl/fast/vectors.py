@@ -171,41 +171,44 @@ def prefetch(b: Any, source: Floats, index: Int) -> None:
     _call(b, "prefetch.p0", ir.VoidType(), place, _I32(0), _I32(2), _I32(1))
 
 
-def _all_or_some(b: Any, count: Any, has_masks: bool, plain: Callable[[], Any], masked: Callable[[], Any]) -> Any:
-    """Where masks are slow, a full vector branches around them."""
-    if has_masks:
-        return masked()
-    results = []
-    with b.if_else(b.icmp_signed(">=", count, INT64(LANES)), likely=True) as branches:
-        for branch, emit in zip(branches, (plain, masked), strict=True):
-            with branch:
-                results.append((emit(), b.block))
-    if results[0][0].type != _VECTOR:
-        return None
-    vector = b.phi(_VECTOR)
-    vector.incomings = results
-    return vector
-
-
 @instruction
 def load_some(b: Any, source: Floats, index: Int, count: Int) -> Vector:
     """The first `count` lanes, and zeros. Memory beyond them is not touched."""
     place, name = _place(b, source, index), f"masked.load.v{LANES}f32.p0"
-    return _all_or_some(
-        b, count, LANES >= 8,
-        lambda: b.load(place, align=4),
-        lambda: _call(b, name, _VECTOR, place, _I32(4), first_lanes(b, count), ZEROS),
-    )  # fmt: skip
+    if LANES >= 8:
+        return _call(b, name, _VECTOR, place, _I32(4), first_lanes(b, count), ZEROS)
+    with b.if_else(b.icmp_signed(">=", count, INT64(LANES)), likely=True) as (if_whole, otherwise):  # no masks here
+        with if_whole:
+            whole = b.load(place, align=4), b.block
+        with otherwise:
+            some = _call(b, name, _VECTOR, place, _I32(4), first_lanes(b, count), ZEROS), b.block
+    (vector := b.phi(_VECTOR)).incomings = [whole, some]
+    return vector
 
 
 @instruction
 def store_some(b: Any, target: Floats, index: Int, count: Int, value: Vector) -> None:
-    place, name = _place(b, target, index), f"masked.store.v{LANES}f32.p0"
-    _all_or_some(
-        b, count, LANES == 16,
-        lambda: b.store(value, place, align=4),
-        lambda: _call(b, name, ir.VoidType(), value, place, _I32(4), first_lanes(b, count)),
-    )  # fmt: skip
+    """Store the first `count` lanes, through a mask with AVX-512, and elsewhere as two pieces that overlap."""
+    if LANES == 16:
+        place = _place(b, target, index)
+        _call(b, f"masked.store.v{LANES}f32.p0", ir.VoidType(), value, place, _I32(4), first_lanes(b, count))
+        return
+    target, done = b.gep(target, [index]), b.append_basic_block()
+    with b.goto_entry_block():
+        spill = b.alloca(_VECTOR)
+    for size in (LANES >> halvings for halvings in range(LANES.bit_length())):
+        with b.if_then(b.icmp_signed(">=", count, INT64(size))):
+            kind = ir.VectorType(ir.FloatType(), size)
+            front = b.shuffle_vector(value, value, ir.Constant(ir.VectorType(_I32, size), list(range(size))))
+            b.store(front, _place(b, target, INT64(0), kind), align=4)
+            if 1 < size < LANES:
+                b.store(value, spill)
+                last = b.sub(count, INT64(size))
+                back = b.load(_place(b, b.bitcast(spill, target.type), last, kind), align=4)
+                b.store(back, _place(b, target, last, kind), align=4)
+            b.branch(done)
+    b.branch(done)
+    b.position_at_end(done)
 
 
 def gathered(b: Any, places: Sequence[Any]) -> Any:
