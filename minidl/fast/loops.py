@@ -62,9 +62,9 @@ def _repeat(b: Any, start: Any, stop: Any, stride: int, carried: list[Any], body
 class _Writer:
     """Emits one loop's function."""
 
-    def __init__(self, loop: Loop, function: Any) -> None:
-        self.loop, self.b = loop, (b := ir.IRBuilder(function.append_basic_block()))
-        first_word, top, bottom, self.left, self.right = function.args
+    def __init__(self, loop: Loop, b: Any) -> None:
+        self.loop, self.b = loop, b
+        first_word, top, bottom, self.left, self.right = b.function.args
         words = [b.load(b.gep(first_word, [INT64(i)])) for i in range(loop.operands + 2 * len(loop.walks))]
         self.operands = [b.inttoptr(word, _FLOATS) for word in words[: loop.operands]]
         self.pitches, self.strides = words[loop.operands :: 2], words[loop.operands + 1 :: 2]
@@ -179,8 +179,7 @@ def addresses_of(loops: Iterable[Loop]) -> dict[Loop, int]:
             source = ir.Module()
             source.triple = v.TARGET[0]
             for loop, name in names.items():
-                (function := ir.Function(source, v.LOOP, name)).attributes.add("nounwind")
-                _Writer(loop, function)
+                _Writer(loop, v.new_function(source, name, v.LOOP.args))
             _engine().add_module(module := binding.parse_assembly(str(source)))
             _engine().finalize_object()
             _addresses.update({loop: _engine().get_function_address(name) for loop, name in names.items()})

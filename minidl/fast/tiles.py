@@ -20,37 +20,36 @@ SIZES = [(TALL, n) for n in range(TALL_VECTORS + 1)] + [(1, n) for n in range(FL
 _FIRST_FLAT, _TALLER = TALL_VECTORS + 1, len(SIZES) - 1
 
 
-@v.instruction
-def _add_alike(
-    ir: Any, size: Int, out: Floats, out_rows: Table, start: Floats, start_moves: Int, a: Floats, a_rows: Table,
-    a_columns: Table, b: Floats, b_rows: Table, live: Table, terms: Int, top: Int, bottom: Int, step: Int, width: Int,
-) -> None:  # fmt: skip
-    """Tiles of `SIZES[size]`, one for each `step` rows. A flat one takes its k from `live`, a tall one in turn."""
+def _write_tiles(ir: Any, height: int, vectors: int) -> None:
+    """The function for tiles of one size. A flat one takes its k from `live`, a tall one in turn."""
+    out, out_rows, start, start_moves, a, a_rows, a_columns, b, b_rows, live, terms, *rest = ir.function.args
+    top, bottom, step, width = rest
+    columns = [INT64(j * LANES) if j < vectors - 1 else ir.sub(width, INT64(LANES)) for j in range(vectors)]
 
     def row_of(array: Any, table: Any, index: Any, scale: Any = None) -> Any:
         offset = ir.sext(ir.load(ir.gep(table, [index])), INT64)
         return ir.gep(array, [ir.mul(offset, scale) if scale else offset])
 
-    def load(row: Any, columns: list[Any]) -> list[Any]:
+    def load(row: Any) -> list[Any]:
         return [v.load.emit(ir, row, at) for at in columns] or [v.load_some.emit(ir, row, INT64(0), width)]
 
-    def add_tile(height: int, vectors: int, first: Any, rows: Any) -> None:
-        numbers = [
-            ir.add(first, ir.select(ir.icmp_signed(">", rows, INT64(i)), INT64(i), INT64(0))) for i in range(height)
-        ]
-        columns = [INT64(j * LANES) if j < vectors - 1 else ir.sub(width, INT64(LANES)) for j in range(vectors)]
+    with v.rolled_loop(ir, top, bottom, step) as first:
+        numbers = [ir.add(first, INT64(i)) for i in range(height)]
+        if height == TALL:  # where there are too few rows, the first stands in for the others
+            end = ir.select(ir.icmp_signed("<", end := ir.add(first, step), bottom), end, bottom)
+            numbers = [ir.select(ir.icmp_signed("<", number, end), number, first) for number in numbers]
         lefts = [row_of(a, a_rows, number) for number in numbers]
         sums = [[cgutils.alloca_once_value(ir, v.ZEROS) for _ in columns or [0]] for _ in numbers]
-        with v.rolled_loop(ir, terms) as index:
+        with v.rolled_loop(ir, INT64(0), terms, INT64(1)) as index:
             k = ir.load(ir.gep(live, [index])) if height == 1 else index
-            right = load(row_of(b, b_rows, k), columns)
+            right = load(row_of(b, b_rows, k))
             for left, totals in zip(lefts, sums, strict=True):
                 factor = v.splat.emit(ir, ir.load(row_of(left, a_columns, k)))
                 for vector, total in zip(right, totals, strict=True):
                     result = v.multiply_add.emit(ir, factor, vector, ir.load(total))
                     ir.store(v.pinned(ir, result) if height * vectors > REGISTERS // 2 else result, total)
-        # Every load comes before any store, since vectors may overlap, and a missing row repeats the first.
-        befores = [load(row_of(start, out_rows, number, start_moves), columns) for number in numbers]
+        # Every load comes before any store, since vectors may overlap, and rows may repeat.
+        befores = [load(row_of(start, out_rows, number, start_moves)) for number in numbers]
         targets = [row_of(out, out_rows, number) for number in numbers]
         for target, totals, before in zip(targets, sums, befores, strict=True):
             results = [ir.fadd(ir.load(total), each) for total, each in zip(totals, before, strict=True)]
@@ -58,14 +57,20 @@ def _add_alike(
                 v.store.emit(ir, target, at, result)
             if not columns:
                 v.store_some.emit(ir, target, INT64(0), width, results[0])
+    ir.ret_void()
 
+
+@v.instruction
+def _add_alike(
+    ir: Any, size: Int, out: Floats, out_rows: Table, start: Floats, start_moves: Int, a: Floats, a_rows: Table,
+    a_columns: Table, b: Floats, b_rows: Table, live: Table, terms: Int, top: Int, bottom: Int, step: Int, width: Int,
+) -> None:  # fmt: skip
+    """Tiles of `SIZES[size]`, one for each `step` rows. Each size is a function, with all the registers to itself."""
+    given = out, out_rows, start, start_moves, a, a_rows, a_columns, b, b_rows, live, terms, top, bottom, step, width
     for height, vectors in v.cases(ir, size, SIZES):
-        if height == 1:
-            add_tile(height, vectors, top, INT64(1))
-            continue
-        with cgutils.for_range_slice(ir, top, bottom, step) as (first, _):
-            left = ir.sub(bottom, first)
-            add_tile(height, vectors, first, ir.select(ir.icmp_signed("<", left, step), left, step))
+        _write_tiles(inner := v.new_function(ir.module, "tiles", [each.type for each in given]), height, vectors)
+        inner.function.linkage = "internal"
+        ir.call(inner.function, given)
 
 
 @v.inlined

@@ -341,20 +341,28 @@ def atomic_raise(b: Any, counter: Words, value: Int) -> Int:
 
 
 def pinned(b: Any, x: Any) -> Any:
-    """`x`, worked out before any later load. With AVX-512, LLVM would otherwise load ahead until registers spill."""
-    return b.asm(ir.FunctionType(_VECTOR, [_VECTOR]), "", "=v,0,~{memory}", [x], True) if LANES == 16 else x
+    """`x`, worked out before any later load. On x86, LLVM would otherwise load ahead until registers spill."""
+    return b.asm(ir.FunctionType(_VECTOR, [_VECTOR]), "", "=v,0,~{memory}", [x], True) if LANES >= 8 else x
 
 
 @contextlib.contextmanager
-def rolled_loop(b: Any, count: Any) -> Iterator[Any]:
+def rolled_loop(b: Any, start: Any, stop: Any, step: Any) -> Iterator[Any]:
     """A loop that gives its index. LLVM may not unroll it, which it would do until registers spill."""
-    with cgutils.for_range(b, count) as loop:
-        yield loop.index
+    with cgutils.for_range_slice(b, start, stop, step) as (index, _):
+        yield index
         last = b.block
     rule = b.module.add_metadata([ir.MetaDataString(b.module, "llvm.loop.unroll.disable")])
     mark = ir.MDValue(b.module, [], name=str(len(b.module.metadata)))
     mark.operands = mark, rule  # LLVM wants a loop's mark to begin with itself
     last.terminator.set_metadata("llvm.loop", mark)
+
+
+def new_function(module: Any, name: str, takes: Sequence[Any]) -> Any:
+    """A builder at the start of a function that returns nothing, and is never inlined."""
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), takes), module.get_unique_name(name))
+    function.attributes.add("noinline")
+    function.attributes.add("nounwind")
+    return ir.IRBuilder(function.append_basic_block())
 
 
 def cases(b: Any, number: Any, choices: Sequence[Any]) -> Iterator[Any]:
