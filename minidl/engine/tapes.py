@@ -151,6 +151,9 @@ class StepTape:
                 ahead = np.array(optimizer.rates(count)), np.arange(1, count + 1)
                 scalars = np.array([each.evaluate(ahead) for each in self.tape.per_step], np.float32)
                 moving.append(scalars.T.copy())
-            self.tape.run([source, *moving], count, [0, *(array.strides[0] for array in moving)])
-            optimizer.advance(count)
+            strides, done = [0, *(array.strides[0] for array in moving)], 0
+            while steps := optimizer.until_flush(count - done):
+                self.tape.run([source, *(array[done:] for array in moving)], steps, strides)
+                optimizer.advance(steps)
+                done += steps
         return [result.reshape(-1, *result.shape[2:]) for result in results]

@@ -43,8 +43,7 @@ class Bursts:
             lengths = _lengths.setdefault(model.executor(data, model.loss, training=True, **self.wants).plan, {})
         while len(run) and not model.stop_training:
             self.deliver()
-            assert model.optimizer is not None
-            count = 1 if self.one_by_one else model.optimizer.until_flush(min(lengths.get(size, 1), len(run)))
+            count = 1 if self.one_by_one else min(lengths.get(size, 1), len(run))
             began = time.perf_counter()
             try:
                 results = model.take_steps(data, run[:count], f"epoch {epoch}, step {step + 1}", **self.wants)
