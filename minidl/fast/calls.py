@@ -104,7 +104,7 @@ def without_dead(calls: list[Call]) -> list[Call]:
     kept = []
     for call in reversed(calls):
         out = call.places.get("out")
-        is_wanted = out is None or out.buffer.slot != ARENA or out.buffer in needed
+        is_wanted = any(buffer.slot != ARENA or buffer in needed for buffer in call.written())
         if is_wanted and (call.kernel, call.places.get("x")) != ("copy", out):
             if out and isinstance(call.kernel, str) and out.is_whole():
                 needed.discard(out.buffer)

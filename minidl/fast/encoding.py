@@ -23,14 +23,20 @@ def _is_shared(call: Call) -> bool:
 
 
 def in_stages(calls: list[Call]) -> list[Stage]:
-    """The calls, cut wherever threads must wait for each other."""
-    groups = itertools.groupby(calls, lambda call: id(call) if _is_shared(call) else call.lane is None)
-    return [list(stage) for _, stage in groups]
+    """The calls, cut wherever threads must wait for each other. Lanes come in order, so a lower one starts afresh."""
+    stages: list[Stage] = []
+    for last, call in itertools.pairwise([None, *calls]):
+        assert call is not None
+        is_alike = last and (last.lane is None) == (call.lane is None) and (last.lane or 0) <= (call.lane or 0)
+        if not (last and is_alike) or _is_shared(last) or _is_shared(call):
+            stages.append([])
+        stages[-1].append(call)
+    return stages
 
 
 def parts_of(stage: Stage) -> int:
     """How many lanes it has, or 0 if any number of threads may share it."""
-    return 0 if _is_shared(stage[0]) else 1 + max(call.lane or 0 for call in stage)
+    return 0 if _is_shared(stage[0]) else len({call.lane for call in stage})
 
 
 def place_buffers(stages: list[Stage]) -> tuple[int, int]:
@@ -61,25 +67,26 @@ def encoded(stages: list[Stage], frame: int, keep: Callable[[np.ndarray], Place]
         each.encode(addresses[each.loop], keep)
     blocks, end = [np.empty((0, machine.CALL_WORDS), np.int64)], 0
     for stage in stages:
-        rows = np.concatenate([_rows(call, frame, keep) for call in stage])
-        rows[:, machine.STAGE_END] = end = end + len(rows)
-        rows[:, machine.PARTS] = parts_of(stage)
-        blocks.append(rows)
+        parts = []
+        for _, lane in itertools.groupby(stage, lambda call: call.lane):
+            parts.append(rows := np.concatenate([_rows(call, frame, keep) for call in lane]))
+            rows[:, machine.PART_END] = end = end + len(rows)
+        blocks.append(rows := np.concatenate(parts))
+        rows[:, machine.STAGE_END], rows[:, machine.PARTS] = end, parts_of(stage)
     return np.concatenate(blocks)
 
 
 def _rows(call: Call, frame: int, keep: Callable[[np.ndarray], Place]) -> np.ndarray:
     if isinstance(call, Inclusion):
         bases = Buffer(slot=BASES)
-        slots = [Place(Buffer(slot=ABSOLUTE)), Place(bases, 2 * frame), Place(Buffer(slot=SCRATCH)), *call.inputs()]
+        slots = [Place(Buffer(slot=ABSOLUTE)), Place(bases, 2 * frame), *call.inputs()]
         places = {"bases": Place(bases), "addresses": keep(np.array([slot.word() for slot in slots], np.int64))}
         entry = Call(machine.enter, 0, call.lane, places, {"frame": frame, "count": len(slots)})
         rows = np.concatenate([_rows(entry, frame, keep), call.kernel.code])
-        rows[1:, machine.FRAME] = frame
+        rows[1:, machine.FRAME] += frame
     else:
         names, rows = machine.parameters(call.kernel), np.zeros((1, machine.CALL_WORDS), np.int64)
         words = [call.places[name].word() if name in call.places else call.numbers[name] for name in names]
         rows[0, machine.KERNEL] = machine.KERNELS.index(call.kernel)
         rows[0, machine.ARGUMENTS : machine.ARGUMENTS + len(words)] = words
-    rows[:, machine.LANE] = call.lane or 0
     return rows

@@ -140,10 +140,12 @@ def _pad(x: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any
     widths = np.broadcast_to(pad_width, (x.ndim, 2)).tolist()
     if np.min(widths, initial=0) < 0:
         raise ValueError(f"Padding cannot be negative, but it is {pad_width}.")
-    result = _full_like(
-        x, constant_values, shape=[size + sum(both) for size, both in zip(x.shape, widths, strict=True)]
-    )
-    result[tuple(slice(before, before + size) for size, (before, _) in zip(x.shape, widths, strict=True))] = x
+    result = x.tape.new(tuple(size + sum(both) for size, both in zip(x.shape, widths, strict=True)), x.dtype)
+    middle = [slice(before, before + size) for size, (before, _) in zip(x.shape, widths, strict=True)]
+    result[(*middle,)] = x  # first, so that it joins the formula that made x
+    for axis, kept in enumerate(middle):
+        for margin in slice(kept.start), slice(kept.stop, None):
+            result[(*middle[:axis], margin)] = constant_values
     return result
 
 

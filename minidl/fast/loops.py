@@ -100,7 +100,7 @@ class _Writer:
     def write_columns(self, is_partial: bool, column: Any, totals: list[Any]) -> list[Any]:
         b, self.count = self.b, self.b.sub(self.right, column) if is_partial else None
         self.columns = [b.add(column, INT64(i * LANES)) for i in range(1 if is_partial else self.loop.abreast)]
-        self.indices = functools.cache(lambda walk: [b.add(self.starts[walk], at) for at in self.columns])
+        self.indices = functools.cache(functools.partial(self.indices_of, column))
         results: list[Any] = []
         totals, waiting = [], iter(totals)
         for name, *given in self.loop.steps:
@@ -115,6 +115,12 @@ class _Writer:
                 getattr(self, name)(*given[:2], results[given[2]].vectors)
             results.append(result)
         return totals
+
+    def indices_of(self, column: Any, walk: int) -> list[Any]:
+        """Hidden from LLVM, which would otherwise keep a pointer for each operand, and update them all at each row."""
+        b = self.b
+        first = b.asm(ir.FunctionType(INT64, [INT64]), "", "=r,0", [b.add(self.starts[walk], column)], False)
+        return [b.add(first, INT64(i * LANES)) if i else first for i in range(len(self.columns))]
 
     def load(self, operand: int, walk: int) -> list[Any]:
         b, source, stride = self.b, self.operands[operand], self.loop.walks[walk][1]

@@ -32,7 +32,7 @@ KERNELS: list[Any] = [
     *(moves.copy, moves.look_up, moves.shift, moves.pool, moves.unpool, enter),
 ]
 # The words of a call. A stage of 0 parts is one call that all threads share; otherwise each part is a lane.
-KERNEL, STAGE_END, PARTS, LANE, FRAME, ARGUMENTS = range(6)
+KERNEL, STAGE_END, PARTS, PART_END, FRAME, ARGUMENTS = range(6)
 CALL_WORDS = ARGUMENTS + max(len(inspect.signature(kernel).parameters) - 2 for kernel in KERNELS)
 # Slots hold the addresses that change between runs, threads or steps. Inputs and outputs come after these.
 ABSOLUTE, BASES, SCRATCH, ARENA, FIRST_ARRAY = range(5)
@@ -71,11 +71,13 @@ def _run_kernel(_: Any, number: Any, words: Any, bases: Any, part: Any, parts: A
 @v.inlined
 def _run_part(tape: Words, first: Int, bases: Words, part: Int, threads: Int) -> None:
     """Run one part of the stage that begins with call number `first`."""
-    for index in range(first, tape[first * CALL_WORDS + STAGE_END]):
+    is_shared = tape[first * CALL_WORDS + PARTS] == 0
+    for _ in range(0 if is_shared else part):
+        first = tape[first * CALL_WORDS + PART_END]
+    mine, parts = (part, threads) if is_shared else (0, 1)
+    for index in range(first, tape[first * CALL_WORDS + PART_END]):
         call = v.at(tape, index * CALL_WORDS)
-        if call[PARTS] == 0 or call[LANE] == part:
-            mine, parts = (part, threads) if call[PARTS] == 0 else (0, 1)
-            _run_kernel(call[KERNEL], v.at(call, ARGUMENTS), v.at(bases, call[FRAME]), mine, parts)
+        _run_kernel(call[KERNEL], v.at(call, ARGUMENTS), v.at(bases, call[FRAME]), mine, parts)
 
 
 @compiled

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from minidl.fast.machine import ABSOLUTE, ARENA
 from minidl.fast.vectors import SLOT_BITS
@@ -66,13 +67,7 @@ class Place(NamedTuple):
         if other.buffer is not self.buffer and other.buffer not in self.buffer.aliases:
             return False
         ahead = other.offset - self.offset + (other.buffer.start - self.buffer.start) // 4
-        (low, high), (other_low, other_high) = _reach(self.axes), _reach(other.axes)
-        if ahead + other_low > high or ahead + other_high < low:
-            return False
-        # They may still be different columns of one matrix.
-        (length, step), (other_length, other_step) = self.axes[-1], other.axes[-1]
-        pitch = math.gcd(*(stride for _, stride in self.axes[:-1] + other.axes[:-1]))
-        return not (pitch and step == other_step == 1 and length <= ahead % pitch <= pitch - other_length)
+        return _overlap(self.axes, other.axes, ahead)
 
 
 def as_word(number: int) -> int:
@@ -80,10 +75,12 @@ def as_word(number: int) -> int:
     return number << SLOT_BITS | ABSOLUTE << 1 | 1
 
 
-@functools.lru_cache(1024)
-def _reach(axes: Axes) -> Pair:
-    ends = [(size - 1) * stride for size, stride in axes]
-    return sum(end for end in ends if end < 0), sum(end for end in ends if end > 0)
+@functools.lru_cache(4096)
+def _overlap(axes: Axes, other_axes: Axes, ahead: int) -> bool:
+    """NumPy works it out on views with a byte for each value, which are never read."""
+    byte = np.empty(1, np.uint8)
+    first, second = (as_strided(byte, *zip((2, ahead), *each, strict=True)) for each in (axes, other_axes))
+    return np.may_share_memory(first[0], second[1], 1000)  # type: ignore[arg-type]
 
 
 @functools.lru_cache(1024)

@@ -5,7 +5,9 @@ import math
 import operator
 from typing import Any
 
-from minidl.fast import moves, products
+import numpy as np
+
+from minidl.fast import moves, products, winograd
 from minidl.fast.matrices import product
 from minidl.fast.memory import offsets
 from minidl.fast.symbols import Symbol
@@ -60,6 +62,8 @@ def conv2d(x: Symbol, kernel: Symbol, bias: Symbol, stride: Pair) -> tuple[Symbo
     x, filters = x.plain(), kernel.shape[3]
     kernel, bias = _expect(kernel, (*kernel.shape[:2], x.shape[3], filters)), _expect(bias, (filters,))
     grid, steps = _windows(x, kernel.shape, stride)
+    if winograd.is_quicker(x.shape, kernel.shape, stride):
+        return winograd.conv2d(x, kernel, bias), x
     if (abreast := _abreast(kernel.shape, grid[2], stride[1])) > 1:
         shape, places = _within_wide(kernel.shape, abreast, stride[1])
         wide, biases = _filled(x, shape, 0), _filled(x, (abreast, filters), bias).reshape(-1)
@@ -79,6 +83,8 @@ def conv2d_weight_grads(x: Symbol, grad: Symbol, kernel_shape: Shape, stride: Pa
 def _kernel_grad(x: Symbol, grad: Symbol, kernel_shape: Shape, stride: Pair) -> Symbol:
     height, width, channels, filters = kernel_shape
     grid, steps = _windows(x, kernel_shape, stride)
+    if winograd.is_quicker(x.shape, kernel_shape, stride):
+        return winograd.kernel_grad(x, grad)
     starts = offsets(grid, steps)
     if width * channels >= 2 * LANES:
         # A window's rows fill the vectors, so the gradient goes on the left, where its many zeros are skipped.
@@ -103,6 +109,8 @@ def conv2d_input_grad(grad: Symbol, kernel: Symbol, shape: Shape, stride: Pair) 
     by_filter, result = kernel.reshape(-1, filters).T.plain(), _expect(_filled(grad, shape, 0), (*shape[:3], channels))
     (n, down, across), (image, row, column) = _windows(result, kernel.shape, stride)
     grad = _expect(grad, (n, down, across, filters))
+    if winograd.is_quicker(shape, kernel.shape, stride):
+        return winograd.input_grad(grad, kernel.plain(), shape)
     # Windows overlap, but not one kernel row of those at different heights: so go down the columns.
     # Where those are too short, as in a sequence, a tile takes the same window of several images.
     group = products.TALL if 2 * down <= products.TALL and n % products.TALL == 0 else 1
@@ -159,13 +167,7 @@ def avg_pool_grad(grad: Symbol, shape: Shape, size: Pair, stride: Pair) -> Symbo
 
 
 def pad(x: Symbol, margins: Margins, value: float) -> Symbol:
-    (top, bottom), (left, right) = margins
-    if min(top, bottom, left, right) < 0:
-        raise ValueError(f"Margins cannot be negative, but they are {margins}.")
-    n, height, width, channels = x.shape
-    result = _filled(x, (n, top + height + bottom, left + width + right, channels), value)
-    result[:, top : top + height, left : left + width] = x
-    return result
+    return np.pad(x, [(0, 0), *margins, (0, 0)], constant_values=value)  # type: ignore[call-overload]
 
 
 def shift(x: Symbol, by: Symbol) -> Symbol:

@@ -3,7 +3,7 @@
 import functools
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,13 +12,15 @@ from minidl.fast import calls, encoding, functions, machine  # noqa: F401  (`fun
 from minidl.fast.calls import Call, Inclusion
 from minidl.fast.checks import Needs, misfit
 from minidl.fast.formulas import merge_formulas
-from minidl.fast.machine import ABSOLUTE, ARENA, FIRST_ARRAY
+from minidl.fast.machine import ABSOLUTE, ARENA, FIRST_ARRAY, SCRATCH
 from minidl.fast.maths import COSTLY
 from minidl.fast.memory import FLOAT, Buffer, Place, aligned, arenas, scratches
 from minidl.fast.sharing import Sharing
 from minidl.fast.symbols import PerStep, Symbol, TraceError, held_as
 from minidl.support.arguments import Shape
 from minidl.support.threads import with_helpers
+
+MOST_LANES = 8
 
 
 class Tape:
@@ -161,10 +163,31 @@ class Tape:
         for symbol, (_, size, is_written) in needs:
             if self.lane is None or not symbol.is_plain or symbol.size != size or is_written > symbol.writable:
                 raise ValueError(f"An included tape needs a lane, and {size} plain values where it got {symbol}.")
-        arena = self.new((other._arena_bytes // 4,))
-        places = {str(slot): each.place for slot, each in enumerate([arena, *symbols], ARENA)}
+        memory = [self.new((size // 4,)) for size in (other._bases_at, other._arena_bytes)]
+        places = {str(slot): each.place for slot, each in enumerate([*memory, *symbols], SCRATCH)}
         changed = [symbol.place.buffer for symbol, (_, _, is_written) in needs if is_written]
         self.calls.append(Inclusion(other, other._cycles, self.lane, places, {}, changed))
+
+    def in_chunks(
+        self, work: Callable[..., None], size: int, rows: list[Symbol], others: list[Symbol], total: Shape = (0,)
+    ) -> Symbol:
+        """Record `work(*rows, *others)` on `size` rows at a time, in lanes, so that what it makes stays in cache.
+
+        If a `total` has a shape, `work` gets one more array to add to. The result is the sum of the lanes' own.
+        """
+        starts, outer = range(0, len(rows[0]), size), self.lane
+        totals: Any = self.new((min(len(starts), MOST_LANES), *total))
+        totals[...] = 0
+        for lane, own in enumerate(totals):
+            self.lane = lane if outer is None and len(starts) > 1 else outer
+            for start in starts[lane::MOST_LANES]:
+                arrays = [*(each[start : start + size] for each in rows), *others, *([own] if own.size else [])]
+                if len(starts) == 1:
+                    work(*arrays)
+                else:
+                    self.include(_recorded(work, *(each.shape for each in arrays)), arrays)
+        self.lane = outer
+        return totals.sum(axis=0)
 
     def finish(self) -> None:
         """Optimise the calls, give the temporary arrays their places, and encode it all."""
@@ -211,6 +234,14 @@ class Tape:
     def _take_part(self, slots: bytes, steps: int, counters: int, thread: int, threads: int) -> None:
         scratch = scratches.take(self._bases_at + 8 * self._slot_count)
         self._replay(*self._start, slots, steps, scratch[1], scratch[1] + self._bases_at, counters, thread, threads)
+
+
+@functools.lru_cache(64)
+def _recorded(work: Callable[..., None], *shapes: Shape) -> Tape:
+    tape = Tape()
+    work(*map(tape.argument, shapes))
+    tape.finish()
+    return tape
 
 
 def _fits_float32(values: np.ndarray) -> bool:
