@@ -1,10 +1,11 @@
-"""Joining element-wise operations, and sums of their results, into formulas that make one pass over memory."""
+"""A formula: element-wise operations, and sums of their results, that make one pass over memory together."""
 
 import functools
 import itertools
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,20 +18,61 @@ from minidl.fast.memory import Axes, Buffer, Place, as_word, layout, offsets
 from minidl.fast.vectors import LANES
 from minidl.support.arguments import Shape
 
-MOST_OPERATIONS = 64  # in one formula
-LOOK_BACK = 12  # how many calls an operation may be moved past, to join a formula
+MOST_TERMS = 64  # in one formula
+
+
+class Grid(NamedTuple):
+    """What some operations ask of the rows and columns that a loop goes through."""
+
+    #: After how many values some operand starts a new row or plane.
+    cuts: frozenset[int]
+    #: The width of any rows that are summed.
+    widths: frozenset[int]
+
+    def joined(self, other: "Grid") -> "Grid | None":
+        """The grid that suits both, if there is one."""
+        cuts, widths = self.cuts | other.cuts, self.widths | other.widths
+        is_nested = not any(outer % inner for inner, outer in itertools.pairwise(sorted(cuts)))
+        return Grid(cuts, widths) if is_nested and widths <= {min(cuts)} else None
+
+
+@functools.lru_cache(1024)
+def _grid_for(size: int, widths: frozenset[int], *arrays: Axes) -> Grid:
+    lengths = (itertools.accumulate((count for count, _ in axes[::-1]), operator.mul) for axes in arrays)
+    return Grid(frozenset(itertools.chain([size], widths, *lengths)), widths)
+
+
+class Term(Call):
+    """An operation, after any others that it repeats. Its places are the arrays that they need in memory."""
+
+    def __init__(self, call: Call) -> None:
+        super().__init__(call.kernel, call.cycles, call.lane, call.places, call.numbers)
+        self.calls, self.size, is_sum = [call], call.numbers["size"], call.kernel in REDUCTIONS
+        arrays = (place.axes for place in [*call.places.values()][is_sum:] if not place.buffer.is_splat)
+        self.grid = _grid_for(self.size, frozenset([call.numbers["width"]] if is_sum else []), *arrays)
+
+    def can_repeat(self, other: "Term") -> bool:
+        """Whether it reads the result of `other` just as that was written, and on a grid that suits both."""
+        result = other.places["out"]
+        reads_as_written = all(place == result for place in self.inputs() if place.buffer is result.buffer)
+        return reads_as_written and self.lane == other.lane and self.grid.joined(other.grid) is not None
+
+    def repeat(self, other: "Term") -> None:
+        """Work out the result of `other` for itself."""
+        inputs = dict.fromkeys(place for place in (*other.inputs(), *self.inputs()) if place != other.places["out"])
+        self.places = {"out": self.places["out"]} | {str(number): place for number, place in enumerate(inputs)}
+        self.calls, self.grid = other.calls + self.calls, self.grid.joined(other.grid) or self.grid
+        self.cycles += other.cycles
 
 
 class Formula(Call):
-    """Operations of one size, applied in one loop."""
+    """Terms of one size, worked out in one loop."""
 
-    def __init__(self, first: Call) -> None:
+    def __init__(self, first: Term) -> None:
         super().__init__(formula, 0, first.lane, {}, {})
-        self.size, self.operations = first.numbers["size"], list[Call]()
+        self.size, self.grid, self.terms = first.size, first.grid, list[Term]()
         self.touched: dict[Buffer, dict[Place, bool]] = {}  # and whether each place is written
         self.sums: set[Buffer] = set()
-        #: After how many values some operand starts a new row or plane, and the width of any rows that it sums.
-        self.cuts, self.width = frozenset([self.size]), 0
 
     def used(self) -> Iterable[Buffer]:
         return self.touched
@@ -39,12 +81,9 @@ class Formula(Call):
         changed = [buffer for buffer, places in self.touched.items() if any(places.values())]
         return [each for buffer in changed for each in (buffer, *buffer.aliases)]
 
-    def takes(self, call: Call) -> bool:
+    def takes(self, call: Term) -> bool:
         """Whether it may join: all must fit one grid, and none may see what another writes at a different position."""
-        if call.numbers["size"] != self.size or len(self.operations) == MOST_OPERATIONS:
-            return False
-        cuts, widths = sorted(self.cuts | _cuts(call)), {self.width, call.numbers.get("width", 0)} - {0}
-        if any(outer % inner for inner, outer in itertools.pairwise(cuts)) or not widths <= {cuts[0]}:
+        if call.size != self.size or len(self.terms) == MOST_TERMS or not self.grid.joined(call.grid):
             return False
         for name, place in call.places.items():
             for buffer in (place.buffer, *place.buffer.aliases):
@@ -54,11 +93,10 @@ class Formula(Call):
                         return False
         return True
 
-    def add(self, call: Call) -> None:
-        self.operations.append(call)
-        self.cycles, self.cuts = self.cycles + call.cycles, self.cuts | _cuts(call)
+    def add(self, call: Term) -> None:
+        self.terms.append(call)
+        self.cycles, self.grid = self.cycles + call.cycles, self.grid.joined(call.grid) or self.grid
         if call.kernel in REDUCTIONS:
-            self.width = call.numbers["width"]
             self.sums.add(call.places["out"].buffer)
         for name, place in call.places.items():
             places = self.touched.setdefault(place.buffer, {})
@@ -66,12 +104,12 @@ class Formula(Call):
 
     def lower(self, users: Counter[Buffer]) -> None:
         """Work out its `loop`. An array that only this formula uses never leaves the registers."""
-        self.grid = grid = (*sorted(self.cuts, reverse=True), 1)
+        grid, self.width = (*sorted(self.grid.cuts, reverse=True), 1), min(self.grid.cuts)
         self.operands: dict[Place, int] = {}
         self.walks: dict[tuple[Axes, int], int] = {}
         steps: list[tuple[Any, ...]] = []
         known: dict[Place, int] = {}  # the step that gave each array's values
-        last_writes = {call.places["out"]: call for call in self.operations}
+        last_writes = {term.places["out"]: term.calls[-1] for term in self.terms}
 
         def step(*what: Any) -> int:
             steps.append(what)
@@ -81,7 +119,7 @@ class Formula(Call):
             walk = walk or _walk(((self.size, 0),) if place.buffer.is_splat else place.axes, grid)
             return self.operands.setdefault(place, len(self.operands)), self.walks.setdefault(walk, len(self.walks))
 
-        for call in self.operations:
+        for call in {id(call): call for term in self.terms for call in term.calls}.values():
             out, inputs = call.places["out"], call.inputs()
             for place in inputs:
                 if place not in known:
@@ -92,7 +130,7 @@ class Formula(Call):
                 step(call.kernel, *operand(out, (((1, pitch),), 1)), *given)
                 continue
             known[out] = given[0] if call.kernel == "copy" else step(_quickest(call), *given)
-            if last_writes[out] is not call:
+            if last_writes.get(out) is not call:
                 continue
             is_private = out.buffer.slot == ARENA and users[out.buffer] == len(self.touched[out.buffer]) == 1
             if is_private and out not in self.operands:
@@ -100,8 +138,8 @@ class Formula(Call):
             else:
                 step("store", *operand(out), known[out])
         walks = [(LISTED if len(rows) > 1 else rows[0][1] and OTHER, _kind(stride)) for rows, stride in self.walks]
-        abreast = _abreast([name for name, *_ in steps], grid[-2] // LANES, any(OTHER == kind for _, kind in walks))
-        is_ragged = not abreast or grid[-2] % (abreast * LANES) > 0
+        abreast = _abreast([name for name, *_ in steps], self.width // LANES, any(OTHER == kind for _, kind in walks))
+        is_ragged = not abreast or self.width % (abreast * LANES) > 0
         self.loop = Loop(tuple(walks), tuple(steps), len(self.operands), abreast, is_ragged)
 
     def encode(self, address: int, keep: Callable[[np.ndarray], Place]) -> None:
@@ -110,24 +148,13 @@ class Formula(Call):
         for rows, stride in self.walks:
             pitch = keep(offsets(*zip(*rows, strict=True))).word() if len(rows) > 1 else as_word(rows[0][1])
             words += pitch, as_word(stride)
-        names, width = {call.kernel for call in self.operations}, self.grid[-2]
+        names, width = {term.kernel for term in self.terms}, self.width
         row_unit = SUMMED_ROWS if "column_sum" in names else 1
         shares_rows = names & ALONG_ROWS.keys() or self.size // width // row_unit >= min(width // (12 * LANES), 8)
         slots = {"bases": Place(Buffer(slot=BASES)), "scratch": Place(Buffer(slot=SCRATCH))}
         self.places = {"words": keep(np.array(words, np.int64)), **slots}
         self.numbers = {"loop": address, "count": len(words), "rows": self.size // width, "width": width}
         self.numbers["row_unit"] = row_unit if shares_rows else 0
-
-
-def _cuts(call: Call) -> frozenset[int]:
-    places = call.inputs() if call.kernel in REDUCTIONS else call.places.values()
-    return _cuts_of(call.numbers.get("width"), *(place.axes for place in places if not place.buffer.is_splat))
-
-
-@functools.lru_cache(1024)
-def _cuts_of(width: int | None, *arrays: Axes) -> frozenset[int]:
-    lengths = (itertools.accumulate((size for size, _ in axes[::-1]), int.__mul__) for axes in arrays)
-    return frozenset(itertools.chain([width] if width else [], *lengths))
 
 
 @functools.lru_cache(1024)
@@ -158,37 +185,3 @@ def _abreast(names: list[str], vectors: int, is_scattered: bool) -> int:
     chains = sum(name in COSTLY for name in names)
     wanted = 1 if is_scattered or not chains else 4 if chains == 1 else 2
     return next((n for n in range(min(wanted, vectors), 0, -1) if vectors % n == 0 or vectors > 32), 0)
-
-
-def merge_formulas(calls: list[Call]) -> list[Call]:
-    """The calls, with every operation inside a formula."""
-    merged: list[Call] = []
-    for call in calls:
-        if not isinstance(call.kernel, str):
-            merged.append(call)
-            continue
-        if (home := _home_for(call, merged[: -LOOK_BACK - 1 : -1])) is None:
-            merged.append(home := Formula(call))
-        home.add(call)
-    users = Counter(buffer for call in merged for buffer in call.used())
-    for call in merged:
-        if isinstance(call, Formula):
-            call.lower(users)
-    return merged
-
-
-def _home_for(call: Call, earlier: list[Call]) -> Formula | None:
-    """The latest formula that has one of its arrays in hand, or else the one just before it."""
-    reads, writes = {buffer for buffer in call.used() if not buffer.is_splat}, set(call.written())
-    neighbour = None
-    for other in itertools.takewhile(lambda other: other.lane == call.lane, earlier):
-        if isinstance(other, Formula):
-            is_related = not reads.isdisjoint(other.touched)
-            if is_related and other.takes(call):
-                is_piece = call.kernel == "copy" and not reads <= {call.places["out"].buffer, *other.touched}
-                return None if is_piece else other  # the pieces of a concatenation would only crowd the cache
-            if other is earlier[0] and not is_related and call.kernel != "copy" and other.takes(call):
-                neighbour = other
-        if not (writes.isdisjoint(other.used()) and reads.isdisjoint(other.written())):
-            break
-    return neighbour

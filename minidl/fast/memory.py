@@ -62,6 +62,10 @@ class Place(NamedTuple):
         """Whether they are also all that the buffer has."""
         return self.axes == ((self.buffer.size, 1),)
 
+    def repeats(self) -> bool:
+        """Whether it is a broadcast of fewer values."""
+        return self.buffer.is_splat or any(stride == 0 for _, stride in self.axes)
+
     def may_overlap(self, other: "Place") -> bool:
         """False only if the two arrays are sure to have no value in common."""
         if other.buffer is not self.buffer and other.buffer not in self.buffer.aliases:

@@ -11,10 +11,10 @@ import numpy as np
 from minidl.fast import calls, encoding, functions, machine  # noqa: F401  (`functions` fills the tables of rules)
 from minidl.fast.calls import Call, Inclusion
 from minidl.fast.checks import Needs, misfit
-from minidl.fast.formulas import merge_formulas
 from minidl.fast.machine import ABSOLUTE, ARENA, FIRST_ARRAY, SCRATCH
 from minidl.fast.maths import COSTLY
 from minidl.fast.memory import FLOAT, Buffer, Place, aligned, arenas, scratches
+from minidl.fast.merging import merge_formulas
 from minidl.fast.sharing import Sharing
 from minidl.fast.symbols import PerStep, Symbol, TraceError, held_as
 from minidl.support.arguments import Shape
