@@ -19,6 +19,7 @@ from minidl.fast.vectors import LANES
 from minidl.support.arguments import Shape
 
 MOST_TERMS = 64  # in one formula
+_shared_loop = functools.lru_cache(256)(Loop)  # each step of a sequence has the same few
 
 
 class Grid(NamedTuple):
@@ -44,6 +45,8 @@ def _grid_for(size: int, widths: frozenset[int], *arrays: Axes) -> Grid:
 
 class Term(Call):
     """An operation, after any others that it repeats. Its places are the arrays that they need in memory."""
+
+    __slots__ = "calls", "grid", "size"
 
     def __init__(self, call: Call) -> None:
         super().__init__(call.kernel, call.cycles, call.lane, call.places, call.numbers)
@@ -140,7 +143,7 @@ class Formula(Call):
         walks = [(LISTED if len(rows) > 1 else rows[0][1] and OTHER, _kind(stride)) for rows, stride in self.walks]
         abreast = _abreast([name for name, *_ in steps], self.width // LANES, any(OTHER == kind for _, kind in walks))
         is_ragged = not abreast or self.width % (abreast * LANES) > 0
-        self.loop = Loop(tuple(walks), tuple(steps), len(self.operands), abreast, is_ragged)
+        self.loop = _shared_loop(tuple(walks), tuple(steps), len(self.operands), abreast, is_ragged)
 
     def encode(self, address: int, keep: Callable[[np.ndarray], Place]) -> None:
         """Fill in the kernel's arguments, once every buffer has its place. `keep` gives a table's."""

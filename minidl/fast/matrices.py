@@ -69,6 +69,8 @@ def product(
     # For a few rows, checking the weights would take as long as the product. Training keeps them finite.
     is_trusted = b.place.buffer.slot == ABSOLUTE and b.writable and rows < 128
     blocks = -(-depth // min(max(products.BLOCK_VALUES // whole_width, 256), products.MOST_DEPTH))
+    if rows <= 8 and depth * width > products.LARGE and depth < 16 * width:  # memory delivers a few long rows fastest
+        blocks = -(-depth // 8)
     shares_columns = width >= 2 * LANES and rows < (width if depth * width > products.LARGE else min(width, 64))
     arguments = {
         "out_rows": offsets((rows,), (whole_width,)),

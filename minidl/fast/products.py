@@ -126,7 +126,7 @@ def _multiply(
     packs_a = not all_flat and layout == ALONG_M and rows >= 64 and depth > 32
     packs_a = packs_a and right - left > (_PANEL if (a_columns[1] - a_columns[0]) % 256 == 0 else 8 * LANES)
     packs_b = not all_flat and segments == 1 and right - left > 8 * LANES and bottom - top >= 12 * TALL
-    is_far = depth * width > LARGE and segments == 1 and not skips
+    is_far = depth * width > LARGE and segments == 1 and not skips and depth_block > 2 * LANES
     lists, packed_a, band = v.table(scratch), v.at(scratch, _PACKED_A), _BAND * (1 + (2 * depth_block <= MOST_DEPTH))
     columns = BLOCK_VALUES // (depth_block * _PANEL) * _PANEL if skips or is_far else width
     strip_pitch = (depth_block + 4) * _STRIP

@@ -12,7 +12,7 @@ from minidl import ops
 
 pytest.importorskip("minidl.fast", exc_type=ImportError)
 
-from minidl.fast import memory, primitives
+from minidl.fast import memory, primitives, winograd
 from minidl.fast.sharing import Sharing
 from minidl.fast.symbols import Symbol
 from minidl.fast.tape import Tape
@@ -128,6 +128,48 @@ def test_convolution(n, size, stride, extra, data, density, seed):
         return y, *weight_grads, ops.conv2d_input_grad(grad, kernel, x.shape, stride)
 
     assert_agrees(both_passes, x, random(seed, *size, channels, filters), random(seed, filters), grad)
+
+
+@settings(max_examples=25)
+@given(st.integers(1, 19), st.tuples(st.integers(3, 9), st.integers(3, 9)), st.sampled_from([1, 4, 1000]), seeds)
+def test_winograds_convolution_in_chunks_on_any_number_of_threads(n, image, chunk, seed):
+    channels, filters = np.random.default_rng(seed).choice([1, 5, 16, 19], 2).tolist()
+    x, grad = random(seed, n, *image, channels), random(seed, n, image[0] - 2, image[1] - 2, filters)
+    arguments = x, random(seed, 3, 3, channels, filters), random(seed, filters), grad
+
+    def both_passes(x, kernel, bias, grad):
+        y, saved = ops.conv2d(x, kernel, bias, (1, 1))
+        weight_grads = ops.conv2d_weight_grads(saved, grad, kernel.shape, (1, 1))
+        return y, *weight_grads, ops.conv2d_input_grad(grad, kernel, x.shape, (1, 1))
+
+    with mock.patch.multiple(winograd, is_quicker=lambda *_: True, _chunk_size=lambda *_: chunk):
+        assert_agrees(both_passes, *arguments)
+        alone = replayed(both_passes, *arguments)
+        with on_threads(3):
+            np.testing.assert_equal(replayed(both_passes, *arguments), alone)
+
+
+def test_a_winograd_output_depends_on_its_window_alone():
+    x, kernel = random(0, 4, 21, 20, 64), random(0, 3, 3, 64, 64)
+    x[0] = x[0, 0, 0]
+    spoiled = x.copy()
+    spoiled[1, 7, 8, 0], spoiled[2, 8, 7, 0] = 1e20, np.nan
+    assert winograd.is_quicker(x.shape, kernel.shape, (1, 1))
+    y, other = (replayed(lambda x: ops.conv2d(x, kernel, np.zeros(64), (1, 1))[0], each)[0] for each in (x, spoiled))
+    other[1, 5:8, 6:9], other[2, 6:9, 5:8] = y[1, 5:8, 6:9], y[2, 6:9, 5:8]
+    np.testing.assert_array_equal(other, y)
+    assert (y[0, :-1] == y[0, 0, 0]).all()  # so a pooling breaks the ties of a plain background as NumPy does
+
+
+def test_convolutions_in_a_row_wait_for_each_others_chunks():
+    x, kernel = random(0, 24, 12, 12, 4), random(0, 3, 3, 4, 4)
+
+    def twice(x, kernel, bias):
+        return ops.conv2d(ops.conv2d(x, kernel, bias, (1, 1))[0], kernel, bias, (1, 1))[0]
+
+    sizes = mock.patch.multiple(winograd, is_quicker=lambda *_: True, _chunk_size=lambda shape, _: shape[1] - 9)
+    with sizes, on_threads(3):
+        assert_agrees(twice, x, kernel, random(0, 4))
 
 
 @given(small, pairs, pairs, st.tuples(st.integers(0, 7), st.integers(0, 7)), st.sampled_from([1, 3, 16, 37]), seeds)
