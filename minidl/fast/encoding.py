@@ -1,6 +1,7 @@
 """From a tape's final calls to the words that `machine.replay` reads."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from minidl.fast import machine
 from minidl.fast.calls import Call, Inclusion
 from minidl.fast.formulas import Formula
-from minidl.fast.loops import addresses_of
+from minidl.fast.loops import Loop, addresses_of
 from minidl.fast.machine import ABSOLUTE, ARENA, BASES, SCRATCH
 from minidl.fast.memory import Buffer, Place, lay_out
 from minidl.fast.sharing import SHARED_CALL
@@ -62,9 +63,13 @@ def place_buffers(stages: list[Stage]) -> tuple[int, int]:
 def encoded(stages: list[Stage], frame: int, keep: Callable[[np.ndarray], Place]) -> np.ndarray:
     """A row of words for each call. An included tape has its slots from `frame` on. `keep` holds on to a table."""
     formulas = [call for stage in stages for call in stage if isinstance(call, Formula)]
-    addresses = addresses_of(each.loop for each in formulas)
+    cycles, least = Counter[Loop](), max(sum(call.cycles for stage in stages for call in stage) // 200, 200)
     for each in formulas:
-        each.encode(addresses[each.loop], keep)
+        cycles[each.loop] += each.cycles
+    loops = {loop: loop if total > least else loop.quick_to_compile() for loop, total in cycles.items()}
+    addresses = addresses_of(loops.values())
+    for each in formulas:
+        each.encode(addresses[loops[each.loop]], keep)
     blocks, end = [np.empty((0, machine.CALL_WORDS), np.int64)], 0
     for stage in stages:
         parts = []

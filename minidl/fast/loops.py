@@ -40,6 +40,12 @@ class Loop(NamedTuple):
     #: How many vectors it takes at a time, and whether any columns are then left over.
     abreast: int
     is_ragged: bool
+    #: If not, it is compiled in half the time, and runs about a fifth slower.
+    is_hot: bool = True
+
+    def quick_to_compile(self) -> "Loop":
+        """The form for a loop that takes little of the time."""
+        return self._replace(abreast=min(self.abreast, 1), is_hot=False)
 
 
 def _repeat(b: Any, start: Any, stop: Any, stride: int, carried: list[Any], body: Callable[..., list[Any]]) -> Any:
@@ -64,6 +70,8 @@ class _Writer:
 
     def __init__(self, loop: Loop, b: Any) -> None:
         self.loop, self.b = loop, b
+        if not loop.is_hot:
+            b.function.attributes.add("optnone")
         first_word, top, bottom, self.left, self.right = b.function.args
         words = [b.load(b.gep(first_word, [INT64(i)])) for i in range(loop.operands + 2 * len(loop.walks))]
         self.operands = [b.inttoptr(word, _FLOATS) for word in words[: loop.operands]]
