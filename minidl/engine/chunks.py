@@ -13,7 +13,7 @@ from minidl.layers.recurrent import Recurrent
 from minidl.support import Shape
 
 # The activations of one chunk: few enough for the cache, and enough to hide Python's cost, if there is any.
-CHUNK_VALUES, REPLAYED_CHUNK_VALUES = 600_000, 240_000
+CHUNK_VALUES, REPLAYED_CHUNK_VALUES = 600_000, 140_000
 MOST_CHUNK_VALUES, LARGE_ROW, MOST_LANES = 16_000_000, 200_000, 8
 #: Chunks dealt into lanes. Each lane sums the gradients of its own chunks, and the lanes are added in order.
 Lanes = list[list[slice]]

@@ -71,12 +71,13 @@ class ChunkTape:
 
 
 class _SymbolicBatch:
-    """A `Batch` of symbols. Its tape takes x, row numbers, targets, shares, draws, results and per-step scalars."""
+    """A `Batch` of symbols. Its tape takes x, targets, row numbers, shares, draws, results and per-step scalars."""
 
     def __init__(self, plan: Plan, optimizer: Optimizer, targets_shape: Shape, lanes: Lanes) -> None:
         self.plan, self.optimizer, self.lanes, size = plan, optimizer, lanes, targets_shape[0]
         self.tape = tape = Tape()
-        self.x, self.rows, self.targets, self.shares = map(tape.argument, [(), (size,), targets_shape, (size,)])
+        self.sources = [(tape.argument(()), shape) for shape in (plan.task.input_shape, targets_shape[1:])]
+        *self.numbers, self.shares = (tape.argument((size,)) for _ in range(3))
         self.draws, self.results = Draws(tape.argument, size), Results(size, lambda shape, _: tape.argument(shape))
 
     def in_chunks(self, learn: Work) -> None:
@@ -103,8 +104,11 @@ class _SymbolicBatch:
                 other[...] = 0
 
     def _arrays(self, chunk: slice) -> list[Any]:
-        x = primitives.gather(self.x, self.rows[chunk], (chunk.stop - chunk.start, *self.plan.task.input_shape))
-        return [x, self.targets[chunk], self.shares[chunk]]
+        x, targets = (
+            primitives.gather(source, numbers[chunk], (chunk.stop - chunk.start, *shape))
+            for (source, shape), numbers in zip(self.sources, self.numbers, strict=True)
+        )
+        return [x, targets, self.shares[chunk]]
 
     def update(self) -> None:
         for pack in self.optimizer.packs if self.plan.task.keeps_gradients else ():
@@ -116,6 +120,12 @@ class _SymbolicBatch:
         rate = PerStep(lambda ahead: ahead[0] * pack.lr_scale)
         step = PerStep(lambda ahead: ahead[1] + pack.memories[0].steps)
         return [[self.tape.existing(row) for row in pack.flat]], rate, step
+
+
+def _is_readable(rows: Any) -> bool:
+    """Whether the kernels can gather from it as it is."""
+    is_plain = isinstance(rows, np.ndarray) and rows.flags.c_contiguous and rows.flags.aligned
+    return is_plain and rows.dtype == np.float32 and len(rows) < 2**31
 
 
 class StepTape:
@@ -130,19 +140,19 @@ class StepTape:
 
     def run(self, data: Data, batches: np.ndarray, optimizer: Optimizer, rng: np.random.Generator) -> list[np.ndarray]:
         """As `Executor.train`."""
-        size, x = batches.shape[1], data.x
         results = [np.empty((len(batches), *shape), np.float32) for shape in self.results]
-        is_plain = isinstance(x, np.ndarray) and x.flags.c_contiguous and x.flags.aligned
-        in_place = is_plain and x.dtype == np.float32 and len(x) < 2**31
-        values = self.drawn + size * (data.targets[0].size + (0 if in_place else x.size // len(x)))
+        converted = sum(each.size // len(each) for each in (data.x, data.targets) if not _is_readable(each))
+        values = self.drawn + batches.shape[1] * (converted + 1)
         for first in range(0, len(batches), at_once := max(1, AHEAD_VALUES // values)):
             some = batches[first : first + at_once]
             count, rows = len(some), some.ravel()
-            source, numbers = (x, rows) if in_place else (data.take(x, rows), np.arange(len(rows)))
+            sources = [
+                (each, rows) if _is_readable(each) else (data.take(each, rows), np.arange(len(rows)))
+                for each in (data.x, data.targets)
+            ]
             draws = rng.random((count, self.drawn), np.float32)
             moving = [
-                numbers.astype(np.int32).reshape(count, -1),
-                data.take(data.targets, rows).reshape(count, -1),
+                *(numbers.astype(np.int32).reshape(count, -1) for _, numbers in sources),
                 data.shares(some),
                 *(draws[:, start:] for start in self.draw_starts),
                 *(result[first:] for result in results),
@@ -151,9 +161,9 @@ class StepTape:
                 ahead = np.array(optimizer.rates(count)), np.arange(1, count + 1)
                 scalars = np.array([each.evaluate(ahead) for each in self.tape.per_step], np.float32)
                 moving.append(scalars.T.copy())
-            strides, done = [0, *(array.strides[0] for array in moving)], 0
+            strides, done = [0, 0, *(array.strides[0] for array in moving)], 0
             while steps := optimizer.until_flush(count - done):
-                self.tape.run([source, *(array[done:] for array in moving)], steps, strides)
+                self.tape.run([*(each for each, _ in sources), *(each[done:] for each in moving)], steps, strides)
                 optimizer.advance(steps)
                 done += steps
         return [result.reshape(-1, *result.shape[2:]) for result in results]

@@ -1,9 +1,10 @@
 """The compiled back end. Everything works without this folder.
 
 Layers, losses and optimizers run once on `symbols`, whose rules (`ufuncs`, `functions`, `indexing`, `reductions`,
-`matrices`, `contractions`, `primitives`) write their arithmetic onto a `tape`. The passes in `calls` and `formulas`
-shorten it to calls of a few fixed kernels (`products`, `elementwise`, `moves`, all built on `vectors`). `encoding`
-turns those into words, which `machine` replays.
+`matrices`, `contractions`, `primitives`, `winograd`) write their arithmetic onto a `tape`. The passes in `calls`
+shorten it, and `merging` joins its element-wise operations into `formulas`, each of which `loops` compiles from
+`maths`. All else is calls of a few fixed kernels (`products`, `moves` and `elementwise`, built on `vectors`).
+`encoding` turns the calls into words, which `machine` replays.
 """
 
 from minidl.fast.recording import run_primitive

@@ -157,7 +157,8 @@ def made_in_place(calls: list[Call]) -> list[Call]:
                     homes.setdefault(part.buffer, home)
     for call in calls if homes else ():
         for name, place in call.places.items():
-            while home := homes.get(place.buffer):
+            while place.buffer in homes:
+                home = homes[place.buffer]
                 place = call.places[name] = Place(home.buffer, home.offset + place.offset, place.axes)
     return [call for call in calls if call.kernel != "copy" or call.places["x"] != call.places["out"]]
 

@@ -12,9 +12,9 @@ from minidl.fast.formulas import Formula
 from minidl.fast.loops import Loop, addresses_of
 from minidl.fast.machine import ABSOLUTE, ARENA, BASES, SCRATCH
 from minidl.fast.memory import Buffer, Place, lay_out
+from minidl.fast.products import SCRATCH_VALUES
 from minidl.fast.sharing import SHARED_CALL
 
-SCRATCH_BYTES = 1 << 20  # for a product's lists and packed copies, or a formula's addresses
 #: One call that all threads share, a run of small ones, or all the lanes.
 Stage = list[Call]
 
@@ -23,13 +23,17 @@ def _is_shared(call: Call) -> bool:
     return call.lane is None and call.cycles > SHARED_CALL
 
 
+def _may_follow(last: Call, call: Call) -> bool:
+    if last.lane is None or call.lane is None:
+        return last.lane == call.lane and not (_is_shared(last) or _is_shared(call))
+    return last.lane <= call.lane  # lanes come in order, so a lower one starts afresh
+
+
 def in_stages(calls: list[Call]) -> list[Stage]:
-    """The calls, cut wherever threads must wait for each other. Lanes come in order, so a lower one starts afresh."""
+    """The calls, cut wherever threads must wait for each other."""
     stages: list[Stage] = []
-    for last, call in itertools.pairwise([None, *calls]):
-        assert call is not None
-        is_alike = last and (last.lane is None) == (call.lane is None) and (last.lane or 0) <= (call.lane or 0)
-        if not (last and is_alike) or _is_shared(last) or _is_shared(call):
+    for call in calls:
+        if not stages or not _may_follow(stages[-1][-1], call):
             stages.append([])
         stages[-1].append(call)
     return stages
@@ -43,7 +47,7 @@ def parts_of(stage: Stage) -> int:
 def place_buffers(stages: list[Stage]) -> tuple[int, int]:
     """Place the temporary buffers, and return the bytes that they need of scratch memory and of the arena.
 
-    What just one lane uses belongs to the thread that runs it.
+    What just one lane uses belongs to the thread that runs it, and lies beyond what the kernels use for themselves.
     """
     owners: dict[Buffer, tuple[int, int | None]] = {}
     for number, stage in enumerate(stages):
@@ -57,7 +61,7 @@ def place_buffers(stages: list[Stage]) -> tuple[int, int]:
         own += [[buffer for buffer in buffers if owners[buffer][1] is not None] for buffers in uses]
         uses = [[buffer for buffer in buffers if owners[buffer][1] is None] for buffers in uses]
         common += uses if stage[0].lane is None else [[*itertools.chain(*uses)]]  # lanes run all at once
-    return lay_out(own, SCRATCH, SCRATCH_BYTES), lay_out(common, ARENA)
+    return lay_out(own, SCRATCH, 4 * SCRATCH_VALUES), lay_out(common, ARENA)
 
 
 def encoded(stages: list[Stage], frame: int, keep: Callable[[np.ndarray], Place]) -> np.ndarray:

@@ -141,7 +141,7 @@ class Formula(Call):
             else:
                 step("store", *operand(out), known[out])
         walks = [(LISTED if len(rows) > 1 else rows[0][1] and OTHER, _kind(stride)) for rows, stride in self.walks]
-        abreast = _abreast([name for name, *_ in steps], self.width // LANES, any(OTHER == kind for _, kind in walks))
+        abreast = _abreast([name for name, *_ in steps], self.width // LANES, any(kind == OTHER for _, kind in walks))
         is_ragged = not abreast or self.width % (abreast * LANES) > 0
         self.loop = _shared_loop(tuple(walks), tuple(steps), len(self.operands), abreast, is_ragged)
 

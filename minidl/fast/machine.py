@@ -16,7 +16,7 @@ import numba
 from numba import types
 from numba.core import event
 
-from minidl.fast import elementwise, moves, products, tiles
+from minidl.fast import elementwise, moves, products, skipping, tiles
 from minidl.fast import vectors as v
 from minidl.fast.vectors import Int, Words, compiled
 
@@ -134,7 +134,7 @@ class _Notice(event.Listener):
 def replay() -> Any:
     """The compiled loop, from numba's cache if it is there."""
     sources = b"".join(
-        Path(str(module.__file__)).read_bytes() for module in (v, elementwise, moves, tiles, products)
+        Path(str(module.__file__)).read_bytes() for module in (v, elementwise, moves, tiles, skipping, products)
     )
     key = f"{hashlib.sha256(sources).hexdigest()} {v.LANES} {v.REGISTERS}"
     loop = numba.njit(nogil=True, error_model="numpy")(_replay_for(key))

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from minidl.fast import products
+from minidl.fast import products, skipping
 from minidl.fast.machine import ABSOLUTE, SCRATCH
 from minidl.fast.memory import Buffer, Place, layout, offsets
 from minidl.fast.symbols import Symbol
@@ -46,7 +46,7 @@ def matmul(a: Any, b: Any) -> Any:
     product(
         out, a, offsets(*row_axes), offsets((depth,), a.strides[-1:]), b, width, **stacked,
         b_rows=offsets((depth,), b.strides[-2:-1]),
-        layout=products.ALONG_K if a.strides[-1] == 1 else products.ALONG_M if is_along_m else products.SCATTERED,
+        layout=skipping.ALONG_K if a.strides[-1] == 1 else skipping.ALONG_M if is_along_m else skipping.SCATTERED,
     )  # fmt: skip
     return out
 
@@ -77,7 +77,7 @@ def product(
         "start": out.tape.symbol(np.zeros(whole_width, np.float32)),
         "start_moves": 0,
         "starts_at_zero": "start" not in given,
-        "layout": products.SCATTERED,
+        "layout": skipping.SCATTERED,
         "checked_starts": b_rows,
         "checked_runs": 0 if is_trusted else depth,
         "checked_length": whole_width,

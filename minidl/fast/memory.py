@@ -33,7 +33,7 @@ class Buffer:
     dtype: np.dtype = FLOAT
     #: The other buffers that share some of its memory, as a pack does a parameter's.
     aliases: tuple["Buffer", ...] = ()
-    #: Whether it holds scalars, each of which stands for a whole array; and the scalar, if there is just one and it is known.
+    #: Whether it holds scalars, each standing for a whole array; and the scalar, if there is one and it is known.
     is_splat: bool = False
     number: float | None = None
     #: If NumPy might order its values otherwise, so that a reshape might be a view or a copy: a count of the
@@ -83,7 +83,7 @@ def as_word(number: int) -> int:
 def _overlap(axes: Axes, other_axes: Axes, ahead: int) -> bool:
     """NumPy works it out on views with a byte for each value, which are never read."""
     byte = np.empty(1, np.uint8)
-    first, second = (as_strided(byte, *zip((2, ahead), *each, strict=True)) for each in (axes, other_axes))
+    first, second = (as_strided(byte, *np.transpose([(2, ahead), *each]).tolist()) for each in (axes, other_axes))
     return np.may_share_memory(first[0], second[1], 1000)  # type: ignore[arg-type]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from minidl.fast import moves, products, winograd
+from minidl.fast import moves, products, skipping, winograd
 from minidl.fast.matrices import product
 from minidl.fast.memory import offsets
 from minidl.fast.symbols import Symbol
@@ -91,7 +91,7 @@ def _kernel_grad(x: Symbol, grad: Symbol, kernel_shape: Shape, stride: Pair) -> 
         result, by_filter = x.tape.new((filters, height * width * channels)), grad.reshape(-1, filters).T.plain()
         product(
             result, by_filter, offsets((filters,), (len(starts),)), offsets((len(starts),), (1,)), x, width * channels,
-            layout=products.ALONG_K, b_rows=starts, segments=height, b_segment=x.strides[1], row_unit=products.TALL,
+            layout=skipping.ALONG_K, b_rows=starts, segments=height, b_segment=x.strides[1], row_unit=products.TALL,
             checked_starts=offsets((), ()), checked_runs=1, checked_length=x.size,
         )  # fmt: skip
         return result.T.plain().reshape(kernel_shape)
@@ -106,18 +106,19 @@ def _kernel_grad(x: Symbol, grad: Symbol, kernel_shape: Shape, stride: Pair) -> 
 
 def conv2d_input_grad(grad: Symbol, kernel: Symbol, shape: Shape, stride: Pair) -> Symbol:
     height, width, channels, filters = kernel.shape
-    by_filter, result = kernel.reshape(-1, filters).T.plain(), _expect(_filled(grad, shape, 0), (*shape[:3], channels))
+    result = _expect(grad.tape.new(shape), (*shape[:3], channels))
     (n, down, across), (image, row, column) = _windows(result, kernel.shape, stride)
     grad = _expect(grad, (n, down, across, filters))
     if winograd.is_quicker(shape, kernel.shape, stride):
         return winograd.input_grad(grad, kernel.plain(), shape)
+    result[...], by_filter = 0, kernel.reshape(-1, filters).T.plain()
     # Windows overlap, but not one kernel row of those at different heights: so go down the columns.
     # Where those are too short, as in a sequence, a tile takes the same window of several images.
     group = products.TALL if 2 * down <= products.TALL and n % products.TALL == 0 else 1
     order, tallest = (n // group, across, down, group), max(group, down)
     pixels = offsets(order, (group * grad.strides[0], grad.strides[2], grad.strides[1], grad.strides[0]))
     product(
-        result, grad, pixels, offsets((filters,), (1,)), by_filter, width * channels, layout=products.ALONG_K,
+        result, grad, pixels, offsets((filters,), (1,)), by_filter, width * channels, layout=skipping.ALONG_K,
         start=result, start_moves=1, out_rows=offsets(order, (group * image, column, row, image)),
         segments=height, out_segment=result.strides[1], tallest=tallest,
         row_unit=math.lcm(group * down * across, min(tallest, products.TALL)),
@@ -166,8 +167,8 @@ def avg_pool_grad(grad: Symbol, shape: Shape, size: Pair, stride: Pair) -> Symbo
     return _unpool(grad / (size[0] * size[1]), shape, size, stride)
 
 
-def pad(x: Symbol, margins: Margins, value: float) -> Symbol:
-    return np.pad(x, [(0, 0), *margins, (0, 0)], constant_values=value)  # type: ignore[call-overload]
+def pad(x: Any, margins: Margins, value: float) -> Any:
+    return np.pad(x, [(0, 0), *margins, (0, 0)], constant_values=value)
 
 
 def shift(x: Symbol, by: Symbol) -> Symbol:

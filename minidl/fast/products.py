@@ -2,12 +2,13 @@
 
     out[out_rows[m] + n] = start + sum over k of  a[a_rows[m] + a_columns[k]] * b[b_rows[k] + n]
 
-The tables make `a` a matrix, its transpose, or the windows of some images, without a copy. The sum runs over
-a list of k, from which those where `a` is zero are dropped when that pays. Dropping them changes no bit,
-so long as `b` is finite.
+The tables make `a` a matrix, its transpose, or the windows of some images, without a copy. The rows of `a` go
+in bands and the columns of `b` in panels. Where it pays, a band is one tile, which skips the k at which it has zeros.
 """
 
+from minidl.fast import skipping
 from minidl.fast import vectors as v
+from minidl.fast.skipping import ALONG_K, ALONG_M
 from minidl.fast.tiles import FLAT_VECTORS, TALL, TALL_VECTORS, add_tiles, tile_width
 from minidl.fast.vectors import LANES, Floats, Int, Table, compiled
 
@@ -16,11 +17,9 @@ LARGE = 4 * BLOCK_VALUES  # such a `b` is not in the cache
 _PANEL, _STRIP = TALL_VECTORS * LANES, 3 * TALL  # how many columns of `b`, and rows of `a`, are packed side by side
 _BAND = 192  # the rows of `a` that meet one panel of `b` before the next; twice as many if they are short
 # In the scratch memory: the list of k, five tables, a packed band of `a`, and packed panels of `b`.
-_ROOM = MOST_DEPTH + 80
-_A_LIVE, _B_LIVE, _A_ROWS, _A_TABLE, _B_TABLE, _PACKED_A = range(_ROOM, 7 * _ROOM, _ROOM)
-_PACKED_B = _PACKED_A + _ROOM * _BAND
-# Which way `a` is contiguous, and so how quickly its zeros can be found.
-SCATTERED, ALONG_K, ALONG_M = 0, 1, 2
+_A_LIVE, _B_LIVE, _A_ROWS, _A_TABLE, _B_TABLE, _PACKED_A = range(MOST_DEPTH + 80, 7 * MOST_DEPTH, MOST_DEPTH + 80)
+_PACKED_B = _PACKED_A + _BAND * (MOST_DEPTH + 8)
+SCRATCH_VALUES = _PACKED_B + BLOCK_VALUES + 2 * _PANEL * MOST_DEPTH
 
 
 @compiled
@@ -43,72 +42,6 @@ def _pack_band(packed: Floats, pitch: Int, a: Floats, a_columns: Table, count: I
             source, target, left = v.at(source, _STRIP), v.at(target, pitch), left - _STRIP
 
 
-@compiled
-def _list_live(live: Table, a: Floats, a_rows: Table, a_columns: Table, layout: Int, rows: Int, depth: Int) -> Int:
-    """List the k at which any of these rows of `a` is not zero, and count them."""
-    count, row = 0, v.at(a, a_rows[0])
-    if layout == ALONG_K:
-        for k in range(0, depth, LANES):
-            merged = v.load_some(row, a_columns[0] + k, depth - k)
-            for i in range(1, TALL if rows > 1 else 1):
-                merged = v.either(merged, v.load_some(a, a_rows[min(i, rows - 1)] + a_columns[0] + k, depth - k))
-            count += v.list_nonzero(merged, k, v.at(live, count))
-    elif rows == 1:
-        for k in range(depth):
-            live[count] = k
-            count += row[a_columns[k]] != 0
-    else:
-        for k in range(depth):
-            live[count], found = k, 0
-            for i in range(0, TALL, LANES):
-                found += v.count_nonzero(v.load_some(row, a_columns[k] + i, rows - i))
-            count += found != 0
-    return count
-
-
-@compiled
-def _densities(a: Floats, a_rows: Table, rows: Int, a_columns: Table, depth: Int) -> tuple[float, float]:
-    """The share of k that would be live in a flat tile and in a tall one, from an evenly spread sample."""
-    flat = tall = 0
-    for sample in range(32):
-        top, column, found = sample * rows >> 5, v.at(a, a_columns[(sample * 40503 & 65535) * depth >> 16]), 0
-        for i in range(TALL):
-            found += column[a_rows[min(top + i, rows - 1)]] != 0
-        flat, tall = flat + found, tall + (found > 0)
-    return flat / (32 * TALL), tall / 32
-
-
-@compiled
-def _is_finite(x: Floats, starts: Table, runs: Int, length: Int) -> bool:
-    found, whole = v.splat(0.0), length - length % LANES
-    for run in range(runs):
-        for i in range(starts[run], starts[run] + whole, LANES):
-            found = v.either(found, v.subtract(v.load(x, i), v.load(x, i)))
-        rest = v.load_some(x, starts[run] + whole, length - whole)
-        found = v.either(found, v.subtract(rest, rest))
-    return v.count_nonzero(found) == 0
-
-
-@compiled
-def _skipping(
-    a: Floats, a_rows: Table, a_columns: Table, layout: Int, rows: Int, depth: Int, depth_block: Int, width: Int,
-    segments: Int,
-) -> tuple[bool, bool]:  # fmt: skip
-    """Whether to drop zeros, and whether with flat tiles, by the cycles for one value of `a` on one processor."""
-    vectors = (width + LANES - 1) // LANES
-    if rows * depth * vectors * segments <= 10_000:
-        return False, False
-    flat_share, tall_share = _densities(a, a_rows, rows, a_columns, depth)
-    tall_cycles = 0.55 * vectors * segments
-    skipping_cycles = (tall_cycles + 0.3) * tall_share + (0.1 if layout == ALONG_K else 0.5) + 20 / min(depth, depth_block)
-    skips = layout != SCATTERED and skipping_cycles < tall_cycles
-    flat_cycles = max(4, 1.2 * vectors) * segments * (flat_share + 4 / depth_block) + (
-        0.2 if layout == ALONG_K else 1.5
-    )
-    all_flat = flat_cycles < (skipping_cycles if skips else tall_cycles)
-    return skips or all_flat, all_flat
-
-
 @v.inlined
 def _multiply(
     out: Floats, out_rows: Table, start: Floats, start_moves: Int,
@@ -119,18 +52,20 @@ def _multiply(
     top, bottom = v.share(rows, row_unit, part, parts) if row_unit else (0, rows)
     left, right = (0, width) if row_unit else v.share(width, LANES, part, parts)
     # All threads choose alike, since the tiles' height sets the order in which overlapping rows of `out` add up.
-    skips, all_flat = _skipping(a, a_rows, a_columns, layout, rows, depth, depth_block, right - left, segments)
-    if skips and not _is_finite(b, checked[0], checked[1], checked[2]):
+    skips, all_flat = skipping.choice(a, a_rows, a_columns, layout, rows, depth, depth_block, right - left, segments)
+    if skips and not skipping.is_finite(b, checked[0], checked[1], checked[2]):
         skips = all_flat = False
     # Rows that lie far apart crowd each other out of the cache, so what will be read often is packed first.
     packs_a = not all_flat and layout == ALONG_M and rows >= 64 and depth > 32
     packs_a = packs_a and right - left > (_PANEL if (a_columns[1] - a_columns[0]) % 256 == 0 else 8 * LANES)
-    packs_b = not all_flat and segments == 1 and right - left > 8 * LANES and bottom - top >= 12 * TALL
+    packs_b = not all_flat and segments == 1 and right - left > 8 * LANES
+    packs_b = packs_b and bottom - top >= (3 if width % 512 == 0 and depth_block > 2 * LANES else 12) * TALL
     is_far = depth * width > LARGE and segments == 1 and not skips and depth_block > 2 * LANES
-    lists, packed_a, band = v.table(scratch), v.at(scratch, _PACKED_A), _BAND * (1 + (2 * depth_block <= MOST_DEPTH))
+    lists, packed_a, tile = v.table(scratch), v.at(scratch, _PACKED_A), min(tallest, TALL)
+    band = _BAND * (2 if 2 * depth_block <= MOST_DEPTH else 1) // tile * tile
     columns = BLOCK_VALUES // (depth_block * _PANEL) * _PANEL if skips or is_far else width
     strip_pitch = (depth_block + 4) * _STRIP
-    tall_rows = rows - rows % TALL if rows % TALL <= TALL // 4 and not packs_b else rows  # a few more go flat
+    tall_rows = rows - rows % TALL if rows % TALL <= TALL // 4 and rows < 3 * TALL else rows  # a few more go flat
     for k in range(depth_block if packs_a or packs_b else 0):
         lists[_A_TABLE + k], lists[_B_TABLE + k] = k * _STRIP, k * _PANEL
     for i in range(min(band, bottom - top) if packs_a else 0):
@@ -147,7 +82,7 @@ def _multiply(
                 # Bands begin at the same rows on any number of threads, which fixes the order of overlapping rows.
                 band_top, band_end = max(m - m % band, top), min(m - m % band + band, bottom)
                 is_flat, live, terms = all_flat or m >= tall_rows, every_k, count
-                height = 1 if is_flat else min(min(tallest, TALL) if skips else band, min(band_end, tall_rows) - m)
+                height = 1 if is_flat else min(tile if skips else band, min(band_end, tall_rows) - m)
                 x, x_rows, x_columns = a, v.at(a_rows, m), v.at(a_columns, first)
                 y_rows = v.at(lists, _B_TABLE) if packs_b else v.at(b_rows, first)
                 if packs_a:
@@ -155,7 +90,7 @@ def _multiply(
                         _pack_band(packed_a, strip_pitch, v.at(a, a_rows[m]), x_columns, count, band_end - m)
                     x, x_rows, x_columns = packed_a, v.at(lists, _A_ROWS + m - band_top), v.at(lists, _A_TABLE)
                 if skips or (is_flat and layout == ALONG_K and not checked[1]):
-                    live, terms = lists, _list_live(lists, x, x_rows, x_columns, layout, height, count)
+                    live, terms = lists, skipping.list_live(lists, x, x_rows, x_columns, layout, height, count)
                     if not is_flat:
                         for i in range(terms):
                             lists[_A_LIVE + i], lists[_B_LIVE + i] = x_columns[live[i]], y_rows[live[i]]

@@ -85,7 +85,8 @@ def add_tiles(
         if vectors == 2 and tallest >= TALLER and rows - top >= 2 * TALLER:
             size, bottom, step = _TALLER, rows - rows % (2 * TALLER), TALLER
         _add_alike(
-            size, out, out_rows, start, start_moves, a, a_rows, a_columns, b, b_rows, live, terms, top, bottom, step, width
+            size, out, out_rows, start, start_moves, a, a_rows, a_columns, b, b_rows, live, terms,
+            top, bottom, step, width,
         )  # fmt: skip
         top = bottom
 

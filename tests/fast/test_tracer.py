@@ -4,6 +4,7 @@ import copy
 import math
 import os
 import random
+from unittest import mock
 
 import numpy as np
 import programs
@@ -18,7 +19,7 @@ from test_kernels import assert_agrees, on_threads, replayed
 from test_kernels import random as normal
 
 from minidl import ops
-from minidl.fast import TraceError, elementwise, machine, maths, moves, products, ufuncs
+from minidl.fast import TraceError, elementwise, machine, maths, merging, moves, products, ufuncs
 from minidl.fast.symbols import PerStep
 from minidl.fast.tape import Tape
 
@@ -46,7 +47,7 @@ def is_short(x):
 
 def traced(function, inputs, threads=1):
     try:
-        with on_threads(threads):
+        with on_threads(threads), mock.patch.object(merging, "LARGE", inputs[0].size % 2 * merging.LARGE):
             return replayed(function, *inputs)
     except TraceError as error:
         assert any(words in str(error) for words in REFUSALS), error
