@@ -30,11 +30,13 @@ class Grid(NamedTuple):
     #: The width of any rows that are summed.
     widths: frozenset[int]
 
-    def joined(self, other: "Grid") -> "Grid | None":
-        """The grid that suits both, if there is one."""
-        cuts, widths = self.cuts | other.cuts, self.widths | other.widths
-        is_nested = not any(outer % inner for inner, outer in itertools.pairwise(sorted(cuts)))
-        return Grid(cuts, widths) if is_nested and widths <= {min(cuts)} else None
+
+@functools.lru_cache(1024)
+def _joined(grid: Grid, other: Grid) -> Grid | None:
+    """The grid that suits both, if there is one."""
+    cuts, widths = grid.cuts | other.cuts, grid.widths | other.widths
+    is_nested = not any(outer % inner for inner, outer in itertools.pairwise(sorted(cuts)))
+    return Grid(cuts, widths) if is_nested and widths <= {min(cuts)} else None
 
 
 @functools.lru_cache(1024)
@@ -58,13 +60,13 @@ class Term(Call):
         """Whether it reads the result of `other` just as that was written, and on a grid that suits both."""
         result = other.places["out"]
         reads_as_written = all(place == result for place in self.inputs() if place.buffer is result.buffer)
-        return reads_as_written and self.lane == other.lane and self.grid.joined(other.grid) is not None
+        return reads_as_written and self.lane == other.lane and _joined(self.grid, other.grid) is not None
 
     def repeat(self, other: "Term") -> None:
         """Work out the result of `other` for itself."""
         inputs = dict.fromkeys(place for place in (*other.inputs(), *self.inputs()) if place != other.places["out"])
         self.places = {"out": self.places["out"]} | {str(number): place for number, place in enumerate(inputs)}
-        self.calls, self.grid = other.calls + self.calls, self.grid.joined(other.grid) or self.grid
+        self.calls, self.grid = other.calls + self.calls, _joined(self.grid, other.grid) or self.grid
         self.cycles += other.cycles
 
 
@@ -86,7 +88,7 @@ class Formula(Call):
 
     def takes(self, call: Term) -> bool:
         """Whether it may join: all must fit one grid, and none may see what another writes at a different position."""
-        if call.size != self.size or len(self.terms) == MOST_TERMS or not self.grid.joined(call.grid):
+        if call.size != self.size or len(self.terms) == MOST_TERMS or not _joined(self.grid, call.grid):
             return False
         for name, place in call.places.items():
             for buffer in (place.buffer, *place.buffer.aliases):
@@ -98,7 +100,7 @@ class Formula(Call):
 
     def add(self, call: Term) -> None:
         self.terms.append(call)
-        self.cycles, self.grid = self.cycles + call.cycles, self.grid.joined(call.grid) or self.grid
+        self.cycles, self.grid = self.cycles + call.cycles, _joined(self.grid, call.grid) or self.grid
         if call.kernel in REDUCTIONS:
             self.sums.add(call.places["out"].buffer)
         for name, place in call.places.items():

@@ -11,7 +11,13 @@ from minidl.fast.symbols import Symbol
 from minidl.fast.vectors import LANES
 
 LONG_PRODUCT = 1 << 18  # a longer sum is made in pieces, as float32 would lose its last terms
+PIECES = 8
 _SCRATCH = Place(Buffer(slot=SCRATCH))
+
+
+def _is_streamed(rows: int, size: int) -> bool:
+    """Whether a product of these rows only waits for its right side, of this size, to come from memory."""
+    return rows <= 8 and size > products.LARGE
 
 
 def matmul(a: Any, b: Any) -> Any:
@@ -36,6 +42,9 @@ def matmul(a: Any, b: Any) -> Any:
         if out.ndim == 2 and len(a) * (depth + width) < b.size and b.strides[0] == 1:
             return matmul(b.T, a.T.plain()).T.plain()  # two small transpositions instead of a large one
         b = b.copy()
+    if b.ndim == 2 and _is_streamed(a.size // depth, b.size) and depth % PIECES == 0:  # a run of it for each thread
+        pieces = a.reshape(-1, PIECES, depth // PIECES).swapaxes(0, 1) @ b.reshape(PIECES, -1, width)
+        return pieces.sum(axis=0).copy().reshape(out.shape)
     if b.size == depth * width:  # one matrix on the right, so all the rows on the left are one matrix too
         row_axes, stacked = (a.shape[:-1], a.strides[:-1]), {}
     else:
@@ -69,7 +78,7 @@ def product(
     # For a few rows, checking the weights would take as long as the product. Training keeps them finite.
     is_trusted = b.place.buffer.slot == ABSOLUTE and b.writable and rows < 128
     blocks = -(-depth // min(max(products.BLOCK_VALUES // whole_width, 256), products.MOST_DEPTH))
-    if rows <= 8 and depth * width > products.LARGE and depth < 16 * width:  # memory delivers a few long rows fastest
+    if _is_streamed(rows, b.size) and depth < 16 * width:  # memory delivers a few long rows fastest
         blocks = -(-depth // 8)
     shares_columns = width >= 2 * LANES and rows < (width if depth * width > products.LARGE else min(width, 64))
     arguments = {

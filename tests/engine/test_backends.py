@@ -37,6 +37,7 @@ from minidl import (
 NETWORKS = {
     "in lanes": lambda: [RandomShift(1), Conv2D(24, 3), ReLU(), MaxPool2D(2), Flatten(), Dropout(0.2)],
     "whole batches": lambda: [Conv2D(12, 3, padding="same"), BatchNorm(), GELU(), AvgPool2D(4), Flatten()],
+    "chunks in chunks": lambda: [Conv2D(24, 3), Tanh(), Conv2D(24, 3), AvgPool2D(4), Flatten()],  # by Winograd
     "dense": lambda: [Flatten(), Dense(300), Tanh()],
 }
 

@@ -46,5 +46,5 @@ def test_equal_chunks_are_recorded_once_and_train_as_on_numpy(monkeypatch):
         model = Sequential([Dense(16), Dropout(0.3), Watched(), Dense(4)], seed=0)
         model.fit(x, x, loss=MeanSquaredError(), optimizer=SGD(0.1), batch_size=250, epochs=2, verbose=False)
         weights.append(np.concatenate(model.get_weights(), axis=None))
-    assert recorded == [16, 10]
+    assert recorded == [8, 2]  # of 31 chunks of 8 rows, and the last
     np.testing.assert_allclose(*weights, atol=1e-5)

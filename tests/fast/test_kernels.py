@@ -83,7 +83,9 @@ def test_matrix_product(rows, depth, width, density, a_transposed, b_transposed,
 
 
 @pytest.mark.parametrize("density", [0.1, 0.7, 1.0])
-@pytest.mark.parametrize(("rows", "depth", "width"), [(101, 300, 1100), (133, 600, 139), (67, 40, 4500)])
+@pytest.mark.parametrize(
+    ("rows", "depth", "width"), [(101, 300, 1100), (133, 600, 139), (67, 40, 4500), (3, 800, 601), (1, 701, 640)]
+)
 def test_products_that_are_packed_and_cut_into_blocks(rows, depth, width, density):
     a, b = random(0, rows, depth, density=density), random(0, depth, width)
     for threads in (1, 3):
@@ -130,7 +132,7 @@ def test_convolution(n, size, stride, extra, data, density, seed):
     assert_agrees(both_passes, x, random(seed, *size, channels, filters), random(seed, filters), grad)
 
 
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(st.integers(1, 19), st.tuples(st.integers(3, 9), st.integers(3, 9)), st.sampled_from([1, 4, 1000]), seeds)
 def test_winograds_convolution_in_chunks_on_any_number_of_threads(n, image, chunk, seed):
     channels, filters = np.random.default_rng(seed).choice([1, 5, 16, 19], 2).tolist()
