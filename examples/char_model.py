@@ -1,63 +1,51 @@
-"""A GPT, or an LSTM, learns a text one character at a time, and writes more of it.
+"""A network learns a text one character at a time, and writes more of it.
 
-It trains on the first nine tenths and is scored on the last. The GPT's defaults are nanoGPT's recipe for a CPU.
+quick  an LSTM, for a few seconds (the default)
+long   the same, for about a minute
+gpt    a GPT, by nanoGPT's recipe for a CPU
+
+It trains on the first nine tenths and is scored on the last.
+It is several times faster with the compiled kernels: pip install ".[fast]"
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from common import positive, rate
 from writing import continuation, parser_for_writing, show
 
-from minidl import (
-    GELU,
-    LSTM,
-    AdamW,
-    CrossEntropy,
-    Dense,
-    Embedding,
-    LayerNorm,
-    PositionEmbedding,
-    Residual,
-    Schedule,
-    SelfAttention,
-    Sequential,
-    Softmax,
-)
+import minidl as md
 from minidl.data import DownloadError, load_shakespeare
 
-WINDOW, BATCH_SIZE, STEPS_PER_REPORT = 64, 12, 200
+WINDOW, STEPS_PER_REPORT = 64, 200
 MANUAL = Path(__file__).resolve().parents[1] / "docs"
 
 
 # --8<-- [start:models]
-def gpt(characters: int, seed: int) -> Sequential:
-    def dense(units: int) -> Dense:
-        return Dense(units, weight_init="small_normal")
-
-    def block() -> list[Residual]:
-        return [
-            Residual([LayerNorm(), SelfAttention(4, causal=True, weight_init="small_normal")]),
-            Residual([LayerNorm(), dense(512), GELU(), dense(128)]),
-        ]
-
-    embeddings = [Embedding(characters, 128), PositionEmbedding(WINDOW)]
-    return Sequential(
-        [*embeddings, *block(), *block(), *block(), *block(), LayerNorm(), dense(characters), Softmax()], seed=seed
-    )
+def lstm(characters: int) -> list[md.Layer]:
+    read = [md.Embedding(characters, 64), md.LayerNorm(), md.LSTM(128, return_sequences=True)]
+    think = md.Residual([md.LayerNorm(), md.Dense(256), md.ReLU(), md.Dense(128)])
+    return [*read, think, md.LayerNorm(), md.Dense(characters), md.Softmax()]
 
 
-def lstm(characters: int, seed: int) -> Sequential:
-    return Sequential(
-        [Embedding(characters, 64), LSTM(256, return_sequences=True), Dense(characters), Softmax()], seed=seed
-    )
+def gpt(characters: int) -> list[md.Layer]:
+    dense = partial(md.Dense, weight_init="small_normal")
+    layers = [md.Embedding(characters, 128), md.PositionEmbedding(WINDOW)]
+    for _ in range(4):
+        attend = md.Residual([md.LayerNorm(), md.SelfAttention(4, causal=True, weight_init="small_normal")])
+        think = md.Residual([md.LayerNorm(), dense(512), md.GELU(), dense(128)])
+        layers += [attend, think]
+    return [*layers, md.LayerNorm(), dense(characters), md.Softmax()]
 
 
 # --8<-- [end:models]
 
 
-class WarmCosine(Schedule):
+class WarmCosine(md.Schedule):
     """Rises to `lr` over the first twentieth of the steps, then falls along a cosine to a tenth of it."""
 
     def rate(self, step: float, length: int) -> float:
@@ -67,20 +55,39 @@ class WarmCosine(Schedule):
         return self.lr * (0.55 + 0.45 * math.cos(math.pi * min(1, (step - warmup) / (length - warmup))))
 
 
-def windows(tokens: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+class Recipe(NamedTuple):
+    layers: Callable[[int], list[md.Layer]]
+    window: int
+    batch_size: int
+    steps: int
+    lr: float
+    weight_decay: float = 0.1
+    schedule: Callable[..., md.Schedule] = partial(md.OneCycle, warmup=0.05)
+
+
+RECIPES = {
+    "quick": Recipe(lstm, window=32, batch_size=32, steps=600, lr=0.015),
+    "long": Recipe(lstm, window=32, batch_size=32, steps=6000, lr=0.008),
+    "gpt": Recipe(gpt, window=WINDOW, batch_size=12, steps=2000, lr=0.001, schedule=WarmCosine),
+}
+
+
+def windows(tokens: np.ndarray, starts: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
     """A window from each start, and as its labels the same window one character later."""
-    places = starts[:, None] + np.arange(WINDOW)
+    places = starts[:, None] + np.arange(length)
     return tokens[places], tokens[places + 1]
 
 
-def train(model: Sequential, tokens: np.ndarray, steps: int, lr: float, seed: int) -> None:
-    model.loss = CrossEntropy()
-    model.optimizer = AdamW(WarmCosine(lr, steps=steps), betas=(0.9, 0.99), weight_decay=0.1, clip_norm=1)
+def train(recipe: Recipe, tokens: np.ndarray, characters: int, seed: int) -> md.Sequential:
+    schedule = recipe.schedule(recipe.lr, steps=recipe.steps)
+    optimizer = md.AdamW(schedule, betas=(0.9, 0.99), weight_decay=recipe.weight_decay, clip_norm=1)
+    model = md.Sequential(recipe.layers(characters), loss=md.CrossEntropy(), optimizer=optimizer, seed=seed)
     rng = np.random.default_rng(seed)
-    while left := steps - model.optimizer.steps:
-        starts = rng.integers(len(tokens) - WINDOW, size=BATCH_SIZE * min(left, STEPS_PER_REPORT))
-        history = model.fit(*windows(tokens, starts), batch_size=BATCH_SIZE, verbose=False)
-        print(f"step {model.optimizer.steps:,} of {steps:,}: training loss {history['loss'][-1]:.3f}", flush=True)
+    while left := recipe.steps - optimizer.steps:
+        starts = rng.integers(len(tokens) - recipe.window, size=recipe.batch_size * min(left, STEPS_PER_REPORT))
+        history = model.fit(*windows(tokens, starts, recipe.window), batch_size=recipe.batch_size, verbose=False)
+        print(f"step {optimizer.steps:,} of {recipe.steps:,}: training loss {history['loss'][-1]:.3f}", flush=True)
+    return model
 
 
 def read_text(file: Path | None) -> tuple[str, str]:
@@ -112,8 +119,8 @@ def split(tokens: np.ndarray, name: str) -> list[np.ndarray]:
 if __name__ == "__main__":
     parser = parser_for_writing(__doc__, length=500)
     parser.add_argument("--text", type=Path, metavar="FILE", help="in UTF-8; by default Tiny Shakespeare, downloaded")
-    parser.add_argument("--lstm", action="store_true", help="train an LSTM in place of the GPT")
-    parser.add_argument("--steps", type=positive, default=2000)
+    parser.add_argument("--recipe", choices=RECIPES, default="quick")
+    parser.add_argument("--steps", type=positive)
     parser.add_argument("--lr", type=rate, help="the peak learning rate")
     parser.add_argument("--validate", action="store_true", help="score on the last tenth of the training text")
     parser.add_argument("--prompt", help="by default the text's first line")
@@ -133,10 +140,10 @@ if __name__ == "__main__":
     if unknown := sorted(set(prompt) - set(alphabet)):
         raise SystemExit(f"error: --prompt can use only the text's characters. Leave out {''.join(unknown)!r}.")
 
-    network, lr = (lstm, 1e-2) if flags.lstm else (gpt, 1e-3)
-    model = network(len(alphabet), flags.seed)
-    train(model, training, flags.steps, flags.lr or lr, flags.seed)
-    loss = model.evaluate(*windows(held_out, np.arange(0, len(held_out) - WINDOW, WINDOW)))["loss"]
+    recipe = RECIPES[flags.recipe]
+    recipe = recipe._replace(steps=flags.steps or recipe.steps, lr=flags.lr or recipe.lr)
+    model = train(recipe, training, len(alphabet), flags.seed)
+    loss = model.evaluate(*windows(held_out, np.arange(0, len(held_out) - WINDOW, WINDOW), WINDOW))["loss"]
     print(f"Loss on the last tenth of {name}: {loss:.3f}\n")
     tokens = continuation(model, [index[character] for character in prompt], WINDOW, flags)
     show(prompt, (alphabet[token] for token in tokens))

@@ -22,7 +22,7 @@ def load_digit_model(path: Path) -> Sequential:
     """A saved model, provided that it takes MNIST's pixels and scores ten digits."""
     model = load(path)
     shape = model.input_shape
-    if shape is None or math.prod(shape) != 28 * 28 or model.output_shape(shape) != (10,):
+    if math.prod(shape) != 28 * 28 or model.output_shape(shape) != (10,):
         raise ValueError(f"{path} is not a model from 28×28 pixels to 10 digits. Train one with mnist_mlp.py.")
     return model
 

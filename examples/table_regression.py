@@ -9,33 +9,21 @@ from pathlib import Path
 
 import numpy as np
 
-from minidl import (
-    Adam,
-    Context,
-    Dense,
-    EarlyStopping,
-    Huber,
-    Layer,
-    Parameter,
-    Sequential,
-    Standardize,
-    check_gradients,
-    load,
-)
+import minidl as md
 from minidl.metrics import r2
 
 
-class PReLU(Layer):
+class PReLU(md.Layer):
     """A ReLU that learns, for each feature, its slope below zero."""
 
     def build(self, input_shape: tuple[int, ...], rng: np.random.Generator) -> None:
-        self.slope = Parameter(np.full(input_shape, 0.25))
+        self.slope = md.Parameter(np.full(input_shape, 0.25))
 
-    def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
+    def forward(self, x: np.ndarray, ctx: md.Context) -> np.ndarray:
         ctx.below = np.minimum(x, 0)
         return np.maximum(x, 0) + self.slope.value * ctx.below
 
-    def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
+    def backward(self, grad: np.ndarray, ctx: md.Context) -> np.ndarray:
         self.slope.grad += (grad * ctx.below).sum(axis=0)
         return grad * np.where(ctx.below < 0, self.slope.value, 1)
 
@@ -60,20 +48,20 @@ if __name__ == "__main__":
     rng = np.random.default_rng(seed)
     (x, y), (x_test, y_test) = synthetic_flats(4000, rng), synthetic_flats(1000, rng)
 
-    check_gradients(PReLU(), rng.standard_normal((4, 3)))
+    md.check_gradients(PReLU(), rng.standard_normal((4, 3)))
     print("PReLU's gradients match finite differences.")
 
     # Standardize is part of the model, so a saved model takes the columns in their own units.
-    model = Sequential([Standardize(), Dense(32), PReLU(), Dense(32), PReLU(), Dense(1)], seed=seed)
+    model = md.Sequential([md.Standardize(), md.Dense(32), PReLU(), md.Dense(32), PReLU(), md.Dense(1)], seed=seed)
     history = model.fit(
         x,
         y,
-        loss=Huber(),
-        optimizer=Adam(0.003),
+        loss=md.Huber(),
+        optimizer=md.Adam(0.003),
         epochs=300,
         validation_split=0.2,
         metrics=["r2"],
-        callbacks=[EarlyStopping(patience=10)],
+        callbacks=[md.EarlyStopping(patience=10)],
         verbose=False,
     )
     print(f"Stopped after {history.epochs} epochs, and kept epoch {np.argmin(history['val_loss']) + 1}.")
@@ -81,7 +69,7 @@ if __name__ == "__main__":
 
     with tempfile.TemporaryDirectory() as folder:
         model.save(Path(folder) / "flats.safetensors")
-        loaded = load(Path(folder) / "flats.safetensors")  # needs PReLU to be defined, as it is here
+        loaded = md.load(Path(folder) / "flats.safetensors")  # needs PReLU to be defined, as it is here
     print(f"R2 after save and load: {r2(y_test, loaded.predict(x_test)):.3f}")
     price = 100_000 * loaded.predict([[80, 1995, 3000, 0.02, 1]]).item()
     print(f"80 square metres, built in 1995, 3 km out, with a balcony: {price:,.0f}")

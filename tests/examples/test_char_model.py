@@ -9,7 +9,7 @@ from minidl import Dense, Embedding, Sequential, Softmax
 VERSE = "Fjörd-wälz, bucks!\n"  # each character decides the next, so a few steps learn it
 
 
-@pytest.mark.parametrize("flags", ["--steps 20 --lr 0.003", "--steps 80 --lstm"], ids=["gpt", "lstm"])
+@pytest.mark.parametrize("flags", ["--recipe gpt --steps 20 --lr 0.003", "--steps 30"], ids=["gpt", "lstm"])
 def test_learns_a_text_and_continues_it(run, tmp_path, flags):
     (tmp_path / "verse.txt").write_text(VERSE * 40, encoding="utf-8")
     output = run("char_model", "--text", "verse.txt", "--temperature", "0", "--length", "38", *flags.split())
@@ -18,7 +18,7 @@ def test_learns_a_text_and_continues_it(run, tmp_path, flags):
 
 
 def test_without_a_network_it_learns_the_manual_and_says_so(run):
-    output = run("char_model", "--steps", "1", "--length", "5", "--lstm")
+    output = run("char_model", "--steps", "1", "--length", "5")
     assert "Could not download" in output and "last tenth of minidl's manual" in output
     assert "of Tiny Shakespeare" not in output
 
