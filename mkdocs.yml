@@ -77,6 +77,7 @@ plugins:
         python:
           options:
             docstring_section_style: list
+            heading_level: 3
             line_length: 88
             members: false # each page lists the members that are meant for users
             members_order: source

@@ -127,6 +127,13 @@ def test_the_manual_names_only_files_that_exist_and_every_room():
     assert len(loose) < 11
 
 
+def test_an_excerpt_is_headed_by_the_file_that_it_is_from():
+    text = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/*.md"))
+    excerpts = re.findall(r'(.*)\n--8<-- "(.*):', text)
+    assert excerpts
+    assert [file for heading, file in excerpts if f'title="{file}"' not in heading] == []
+
+
 def test_fit_is_the_plain_loop_of_the_manual():
     page = {}
     exec(PYTHON_BLOCK.search((ROOT / "docs/fit.md").read_text(encoding="utf-8"))[1], page)
