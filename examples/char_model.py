@@ -61,13 +61,12 @@ class Recipe(NamedTuple):
     batch_size: int
     steps: int
     lr: float
-    weight_decay: float = 0.1
     schedule: Callable[..., md.Schedule] = partial(md.OneCycle, warmup=0.05)
 
 
 RECIPES = {
     "quick": Recipe(lstm, window=32, batch_size=32, steps=600, lr=0.015),
-    "long": Recipe(lstm, window=32, batch_size=32, steps=6000, lr=0.008),
+    "long": Recipe(lstm, window=32, batch_size=32, steps=7000, lr=0.008),
     "gpt": Recipe(gpt, window=WINDOW, batch_size=12, steps=2000, lr=0.001, schedule=WarmCosine),
 }
 
@@ -80,7 +79,7 @@ def windows(tokens: np.ndarray, starts: np.ndarray, length: int) -> tuple[np.nda
 
 def train(recipe: Recipe, tokens: np.ndarray, characters: int, seed: int) -> md.Sequential:
     schedule = recipe.schedule(recipe.lr, steps=recipe.steps)
-    optimizer = md.AdamW(schedule, betas=(0.9, 0.99), weight_decay=recipe.weight_decay, clip_norm=1)
+    optimizer = md.AdamW(schedule, betas=(0.9, 0.99), weight_decay=0.1, clip_norm=1)
     model = md.Sequential(recipe.layers(characters), loss=md.CrossEntropy(), optimizer=optimizer, seed=seed)
     rng = np.random.default_rng(seed)
     while left := recipe.steps - optimizer.steps:
