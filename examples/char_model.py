@@ -1,6 +1,6 @@
 """A network learns a text one character at a time, and writes more of it.
 
-quick  an LSTM, for a few seconds (the default)
+quick  an LSTM, for about ten seconds (the default)
 long   the same, for about a minute
 gpt    a GPT, by nanoGPT's recipe for a CPU
 
@@ -66,7 +66,7 @@ class Recipe(NamedTuple):
 
 RECIPES = {
     "quick": Recipe(lstm, window=32, batch_size=32, steps=600, lr=0.015),
-    "long": Recipe(lstm, window=32, batch_size=32, steps=7000, lr=0.008),
+    "long": Recipe(lstm, window=32, batch_size=32, steps=4000, lr=0.008),
     "gpt": Recipe(gpt, window=WINDOW, batch_size=12, steps=2000, lr=0.001, schedule=WarmCosine),
 }
 
