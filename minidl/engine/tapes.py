@@ -87,9 +87,12 @@ class _SymbolicBatch:
             plan, chunk = _on_tape(self.plan, tape, _views(packs, totals)), self.lanes[0][0]
             return self.results.put(0, learn(plan, _context(plan, self.draws, chunk), *self._arrays(chunk)))
         # Each lane adds up gradients of its own. The first has the real ones.
-        spares = [[tape.existing(pack.spare(lane)) for pack in packs] for lane in range(1, len(self.lanes))]
+        names = [("replayed", lane) for lane in range(1, len(self.lanes))]  # `Eager` expects its own to be zeros
+        spares = [[tape.existing(pack.spare(name)) for pack in packs] for name in names]
         recording = functools.cache(lambda *shapes: ChunkTape(learn, self.plan, [*shapes], packs))
         for tape.lane, (chunks, flats) in enumerate(zip(self.lanes, [totals, *spares], strict=True)):
+            for flat in flats if tape.lane else ():  # by the thread that will have it in its cache
+                flat[...] = 0
             for chunk in chunks:
                 arrays = self._arrays(chunk)
                 recorded = recording(*[array.shape for array in arrays])
@@ -101,7 +104,6 @@ class _SymbolicBatch:
         for total, *others in zip(totals, *spares, strict=True):
             for other in others:
                 total += other
-                other[...] = 0
 
     def _arrays(self, chunk: slice) -> list[Any]:
         x, targets = (
