@@ -3,8 +3,8 @@
 Layers, losses and optimizers run once on `symbols`, whose rules (`ufuncs`, `functions`, `indexing`, `reductions`,
 `matrices`, `contractions`, `primitives`, `winograd`) write their arithmetic onto a `tape`. The passes in `calls`
 shorten it, and `merging` joins its element-wise operations into `formulas`, each of which `loops` compiles from
-`maths`. All else is calls of a few fixed kernels (`products`, `moves` and `elementwise`, built on `vectors`).
-`encoding` turns the calls into words, which `machine` replays.
+`maths`. All else is calls of a few fixed kernels (`products`, `moves` and `elementwise`, written with `compiling`,
+`pointers` and `vectors`). `encoding` turns the calls into words, which `machine` replays.
 """
 
 from minidl.fast.recording import run_primitive

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from minidl.fast import vectors as v
-from minidl.fast.vectors import LANES, Floats, Int, Words, compiled
+from minidl.fast import pointers
+from minidl.fast.compiling import LANES, Floats, Int, Words, compiled, switch
+from minidl.fast.pointers import at
 
 #: Rarer functions, which the C library works out a value at a time.
 SCALAR_FUNCTIONS = (
@@ -20,10 +21,10 @@ def formula(
 ) -> None:  # fmt: skip
     """Run a compiled loop on `count` words, each held as an address is. Threads share columns if `row_unit` is 0."""
     for i in range(count):
-        scratch[i] = v.address(v.at(words, i), bases)
-    top, bottom = v.share(rows, row_unit, part, parts) if row_unit else (0, rows)
-    left, right = (0, width) if row_unit else v.share(width, 12 * LANES, part, parts)
-    v.run_loop(loop, scratch, top, bottom, left, right)
+        scratch[i] = pointers.address(at(words, i), bases)
+    top, bottom = pointers.share(rows, row_unit, part, parts) if row_unit else (0, rows)
+    left, right = (0, width) if row_unit else pointers.share(width, 12 * LANES, part, parts)
+    pointers.run_loop(loop, scratch, top, bottom, left, right)
 
 
 def _on_scalars(ufunc: np.ufunc) -> Any:
@@ -36,10 +37,10 @@ def _on_scalars(ufunc: np.ufunc) -> Any:
     return apply
 
 
-_apply_scalar = v.switch([_on_scalars(getattr(np, name)) for name in SCALAR_FUNCTIONS])
+_apply_scalar = switch([_on_scalars(getattr(np, name)) for name in SCALAR_FUNCTIONS])
 
 
 def one_by_one(out: Floats, x: Floats, y: Floats, function: Int, size: Int, part: Int, parts: Int) -> None:
     """Apply one of the `SCALAR_FUNCTIONS`."""
-    for i in range(*v.share(size, LANES, part, parts)):
-        _apply_scalar(function, (v.at(out, i), x[i], y[i]))
+    for i in range(*pointers.share(size, LANES, part, parts)):
+        _apply_scalar(function, (at(out, i), x[i], y[i]))

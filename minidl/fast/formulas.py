@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minidl.fast.calls import Call
+from minidl.fast.compiling import LANES
 from minidl.fast.elementwise import formula
 from minidl.fast.loops import ALONG_ROWS, LISTED, OTHER, REDUCTIONS, SUMMED_ROWS, Loop
 from minidl.fast.machine import ARENA, BASES, SCRATCH
 from minidl.fast.maths import COSTLY
 from minidl.fast.memory import Axes, Buffer, Place, as_word, layout, offsets
-from minidl.fast.vectors import LANES
 from minidl.support.arguments import Shape
 
 MOST_TERMS = 64  # in one formula

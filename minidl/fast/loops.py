@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 from llvmlite import binding, ir
 from numba.core.compiler_lock import global_compiler_lock
 
+from minidl.fast import pointers
 from minidl.fast import vectors as v
+from minidl.fast.compiling import INT64, LANES, TARGET, new_function
 from minidl.fast.maths import OPERATIONS, Values
-from minidl.fast.vectors import INT64, LANES
 
 #: What joins the values of a row, and what it starts from.
 ALONG_ROWS = {"row_sum": (v.add, 0.0), "row_maximum": (v.maximum, -math.inf)}
@@ -40,7 +41,7 @@ class Loop(NamedTuple):
     #: How many vectors it takes at a time, and whether any columns are then left over.
     abreast: int
     is_ragged: bool
-    #: If not, it is compiled in half the time, and runs about a fifth slower.
+    #: Whether it is optimised. If not, it is compiled in half the time, and runs about a fifth slower.
     is_hot: bool = True
 
     def quick_to_compile(self) -> "Loop":
@@ -82,7 +83,9 @@ class _Writer:
 
     def write_row(self, row: Any, _: Any) -> list[Any]:
         b, loop, self.row = self.b, self.loop, row
-        self.starts = [self.row_start(between, at) for (between, _), at in zip(loop.walks, self.pitches, strict=True)]
+        self.starts = [
+            self.row_start(between, word) for (between, _), word in zip(loop.walks, self.pitches, strict=True)
+        ]
         # No store can change a value that is repeated along the row, so it is read once.
         repeated = [step for step in loop.steps if step[0] == "load" and loop.walks[step[2]][1] == 0]
         self.repeated = {
@@ -110,7 +113,7 @@ class _Writer:
         self.columns = [b.add(column, INT64(i * LANES)) for i in range(1 if is_partial else self.loop.abreast)]
         self.indices = functools.cache(functools.partial(self.indices_of, column))
         results: list[Any] = []
-        totals, waiting = [], iter(totals)
+        joined, waiting = [], iter(totals)
         for name, *given in self.loop.steps:
             result = None
             if name == "load":
@@ -118,11 +121,11 @@ class _Writer:
             elif name in OPERATIONS:
                 result = OPERATIONS[name](*(results[step] for step in given))
             elif name in ALONG_ROWS:
-                totals.append(self.join(*ALONG_ROWS[name], next(waiting), results[given[2]].vectors))
+                joined.append(self.join(*ALONG_ROWS[name], next(waiting), results[given[2]].vectors))
             else:
-                getattr(self, name)(*given[:2], results[given[2]].vectors)
+                (self.store if name == "store" else self.add_to_columns)(given[0], given[1], results[given[2]].vectors)
             results.append(result)
-        return totals
+        return joined
 
     def indices_of(self, column: Any, walk: int) -> list[Any]:
         """Hidden from LLVM, which would otherwise keep a pointer for each operand, and update them all at each row."""
@@ -166,7 +169,8 @@ class _Writer:
             total = combine.emit(self.b, total, vector)
         return total
 
-    def column_sum(self, operand: int, walk: int, vectors: list[Any]) -> None:
+    def add_to_columns(self, operand: int, walk: int, vectors: list[Any]) -> None:
+        """The first row of a group adds to zeros, whatever is in memory."""
         b, group = self.b, INT64(SUMMED_ROWS)
         sums = b.gep(self.operands[operand], [b.mul(b.udiv(self.row, group), self.pitches[walk])])
         is_first = b.icmp_signed("==", b.urem(self.row, group), INT64(0))
@@ -181,7 +185,7 @@ _numbers = itertools.count()
 
 @functools.cache
 def _engine() -> Any:
-    triple, processor, features = v.TARGET
+    triple, processor, features = TARGET
     machine = binding.Target.from_triple(triple).create_target_machine(processor, features, opt=1, jit=True)
     return binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
 
@@ -191,9 +195,9 @@ def addresses_of(loops: Iterable[Loop]) -> dict[Loop, int]:
     with global_compiler_lock:
         if names := {loop: f"loop{next(_numbers)}" for loop in dict.fromkeys(loops) if loop not in _addresses}:
             source = ir.Module()
-            source.triple = v.TARGET[0]
+            source.triple = TARGET[0]
             for loop, name in names.items():
-                _Writer(loop, v.new_function(source, name, v.LOOP.args))
+                _Writer(loop, new_function(source, name, pointers.LOOP.args))
             _engine().add_module(module := binding.parse_assembly(str(source)))
             _engine().finalize_object()
             _addresses.update({loop: _engine().get_function_address(name) for loop, name in names.items()})

@@ -16,15 +16,15 @@ import numba
 from numba import types
 from numba.core import event
 
-from minidl.fast import elementwise, moves, products, skipping, tiles
-from minidl.fast import vectors as v
-from minidl.fast.vectors import Int, Words, compiled
+from minidl.fast import compiling, elementwise, moves, pointers, products, skipping, tiles, vectors
+from minidl.fast.compiling import Int, Words, cases, compiled, emit_call, inlined, intrinsic, numba_type
+from minidl.fast.pointers import at
 
 
 def enter(bases: Words, frame: Int, addresses: Words, count: Int, part: Int, parts: Int) -> None:
     """Fill in the slots of a tape that is included in another. They begin at `frame`."""
     for slot in range(count):
-        bases[frame + slot] = v.address(v.at(addresses, slot), bases)
+        bases[frame + slot] = pointers.address(at(addresses, slot), bases)
 
 
 KERNELS: list[Any] = [
@@ -48,27 +48,27 @@ def parameters(kernel: Any) -> dict[str, Any]:
     return {name: each.annotation for name, each in list(inspect.signature(kernel).parameters.items())[:-2]}
 
 
-@v.intrinsic
+@intrinsic
 def _run_kernel(_: Any, number: Any, words: Any, bases: Any, part: Any, parts: Any) -> Any:
     """Run one of the kernels on arguments that are given as words."""
 
     def emit(context: Any, b: Any, _: Any, values: Any) -> Any:
         number, words, bases, *share = values
-        for kernel in v.cases(b, number, KERNELS):
-            kinds, arguments = [*map(v.numba_type, parameters(kernel).values())], []
+        for kernel in cases(b, number, KERNELS):
+            kinds, arguments = [*map(numba_type, parameters(kernel).values())], []
             for index, kind in enumerate(kinds):
-                word = b.gep(words, [v.INT64(index)])
+                word = b.gep(words, [compiling.INT64(index)])
                 if kind == types.int64:
                     arguments.append(b.load(word))
                 else:
-                    arguments.append(b.inttoptr(v.address.emit(b, word, bases), context.get_value_type(kind)))
-            v.emit_call(context, b, compiled(kernel), (*kinds, types.int64, types.int64), arguments + share)
+                    arguments.append(b.inttoptr(pointers.address.emit(b, word, bases), context.get_value_type(kind)))
+            emit_call(context, b, compiled(kernel), (*kinds, types.int64, types.int64), arguments + share)
         return context.get_dummy_value()
 
     return types.void(types.int64, words, bases, types.int64, types.int64), emit
 
 
-@v.inlined
+@inlined
 def _run_part(tape: Words, first: Int, bases: Words, part: Int, threads: Int) -> None:
     """Run one part of the stage that begins with call number `first`."""
     is_shared = tape[first * CALL_WORDS + PARTS] == 0
@@ -76,14 +76,14 @@ def _run_part(tape: Words, first: Int, bases: Words, part: Int, threads: Int) ->
         first = tape[first * CALL_WORDS + PART_END]
     mine, parts = (part, threads) if is_shared else (0, 1)
     for index in range(first, tape[first * CALL_WORDS + PART_END]):
-        call = v.at(tape, index * CALL_WORDS)
-        _run_kernel(call[KERNEL], v.at(call, ARGUMENTS), v.at(bases, call[FRAME]), mine, parts)
+        call = at(tape, index * CALL_WORDS)
+        _run_kernel(call[KERNEL], at(call, ARGUMENTS), at(bases, call[FRAME]), mine, parts)
 
 
 @compiled
 def _claim(counters: Words, part: Int, stage: Int) -> bool:
     """Whether this thread is the first to ask for this part of this stage."""
-    return v.atomic_raise(v.at(counters, (part + 1) * COUNTER_WORDS), stage) < stage
+    return pointers.atomic_raise(at(counters, (part + 1) * COUNTER_WORDS), stage) < stage
 
 
 def _replay_for(cache_key: str) -> Any:
@@ -93,18 +93,22 @@ def _replay_for(cache_key: str) -> Any:
     ) -> None:  # fmt: skip
         """Run `calls` calls `steps` times. The words in `slots` are the `id` of each array, and then their strides."""
         len(cache_key)  # numba's cache is keyed on what a function closes over, but not on other files
-        tape, bases, done = v.words(tape_address), v.words(bases_address), v.words(counters_address)
+        tape, bases, done = (
+            pointers.words(tape_address),
+            pointers.words(bases_address),
+            pointers.words(counters_address),
+        )
         bases[ABSOLUTE], bases[BASES], bases[SCRATCH] = 0, bases_address, scratch
-        given, arrays, stage, due = v.words_in(slots), len(slots) // 16, 0, 0
+        given, arrays, stage, due = pointers.words_in(slots), len(slots) // 16, 0, 0
         for step in range(steps):
             for i in range(arrays):
-                bases[ARENA + i] = v.words(given[i] + DATA_FIELD)[0] + step * given[arrays + i]
+                bases[ARENA + i] = pointers.words(given[i] + DATA_FIELD)[0] + step * given[arrays + i]
             first = 0
             while first < calls:
                 parts = tape[first * CALL_WORDS + PARTS] or threads
                 stage, due = stage + 1, due + parts
                 mine, looks = me, 0
-                while mine < parts or (threads > 1 and v.atomic_read(done) < due):
+                while mine < parts or (threads > 1 and pointers.atomic_read(done) < due):
                     if mine < parts:
                         part, mine = mine, mine + threads
                     else:  # after a while, try the others' parts, last first
@@ -112,7 +116,7 @@ def _replay_for(cache_key: str) -> Any:
                     if threads == 1 or (0 <= part < parts and _claim(done, part, stage)):
                         _run_part(tape, first, bases, part, threads)
                         if threads > 1:
-                            v.atomic_increment(done)
+                            pointers.atomic_increment(done)
                 first = tape[first * CALL_WORDS + STAGE_END]
 
     return replay
@@ -133,10 +137,9 @@ class _Notice(event.Listener):
 @functools.cache
 def replay() -> Any:
     """The compiled loop, from numba's cache if it is there."""
-    sources = b"".join(
-        Path(str(module.__file__)).read_bytes() for module in (v, elementwise, moves, tiles, skipping, products)
-    )
-    key = f"{hashlib.sha256(sources).hexdigest()} {v.LANES} {v.REGISTERS}"
+    kernels = compiling, pointers, vectors, elementwise, moves, tiles, skipping, products
+    sources = b"".join(Path(str(module.__file__)).read_bytes() for module in kernels)
+    key = f"{hashlib.sha256(sources).hexdigest()} {compiling.LANES} {compiling.REGISTERS}"
     loop = numba.njit(nogil=True, error_model="numpy")(_replay_for(key))
     signature = (types.int64, types.int64, numba.typeof(b""), *[types.int64] * 6)
     with contextlib.suppress(RuntimeError):  # with no folder to write to, each process compiles

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from minidl.fast import products, skipping
+from minidl.fast.compiling import LANES
 from minidl.fast.machine import ABSOLUTE, SCRATCH
 from minidl.fast.memory import Buffer, Place, layout, offsets
 from minidl.fast.symbols import Symbol
-from minidl.fast.vectors import LANES
 
 LONG_PRODUCT = 1 << 18  # a longer sum is made in pieces, as float32 would lose its last terms
 PIECES = 8

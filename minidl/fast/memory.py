@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from minidl.fast.machine import ABSOLUTE, ARENA
-from minidl.fast.vectors import SLOT_BITS
+from minidl.fast.pointers import SLOT_BITS
 from minidl.support.arguments import Pair, Shape
 
 LINE = 64  # bytes in a cache line
@@ -50,7 +50,7 @@ class Place(NamedTuple):
     axes: Axes = ((1, 1),)
 
     def word(self) -> int:
-        """As `vectors.address` reads it."""
+        """As `pointers.address` reads it."""
         start, slot = self.buffer.start + 4 * self.offset, self.buffer.slot
         return start if slot == ABSOLUTE else start << SLOT_BITS | slot << 1 | 1
 
@@ -75,7 +75,7 @@ class Place(NamedTuple):
 
 
 def as_word(number: int) -> int:
-    """What `vectors.address` reads as this number: an offset from address 0."""
+    """What `pointers.address` reads as this number: an offset from address 0."""
     return number << SLOT_BITS | ABSOLUTE << 1 | 1
 
 

@@ -2,8 +2,10 @@
 
 import math
 
+from minidl.fast import pointers
 from minidl.fast import vectors as v
-from minidl.fast.vectors import LANES, Floats, Int, Table, Vector, compiled
+from minidl.fast.compiling import LANES, Floats, Int, Table, Vector, compiled
+from minidl.fast.pointers import at
 
 LARGE_WINDOW = 1024  # a sum of more values than this is compensated
 PREFETCHED = 1024  # how many values are asked for ahead of a copy
@@ -33,8 +35,8 @@ def copy(
     part: Int, parts: Int,
 ) -> None:  # fmt: skip
     """Copy, or add, runs of `length` values. This gathers a batch's rows, and indexes with arrays."""
-    for run in range(*v.share(runs, 1, part, parts)):
-        target, source = v.at(out, out_starts[run]), v.at(x, x_starts[run] * x_unit)
+    for run in range(*pointers.share(runs, 1, part, parts)):
+        target, source = at(out, out_starts[run]), at(x, x_starts[run] * x_unit)
         for i in range(0, min(length, PREFETCHED), 16):  # shuffled rows are seldom in the cache
             v.prefetch(x, x_starts[min(run + 1 + PREFETCHED // (length + 16), runs - 1)] * x_unit + i)
         if adds:
@@ -47,26 +49,26 @@ def look_up(
     out: Floats, x: Floats, indices: Floats, count: Int, rows: Int, length: Int, adds: Int, part: Int, parts: Int
 ) -> None:
     """`out = x[indices]` or, if it `adds`, `out[indices] += x`, where the table has this many `rows`."""
-    for i in range(*v.share(count, count if adds else 1, part, parts)):  # one thread adds, as indices repeat
+    for i in range(*pointers.share(count, count if adds else 1, part, parts)):  # one thread adds, as indices repeat
         row = min(max(int(indices[i]), 0), rows - 1) * length
         if adds:
-            _add_run(v.at(out, row), v.at(x, i * length), length)
+            _add_run(at(out, row), at(x, i * length), length)
         else:
-            copy_run(v.at(out, i * length), v.at(x, row), length)
+            copy_run(at(out, i * length), at(x, row), length)
 
 
 def shift(
     out: Floats, x: Floats, offsets: Floats, images: Int, height: Int, width: Int, channels: Int, part: Int, parts: Int
 ) -> None:
     """Move each image by its (down, right) offsets onto `out`, which starts as zeros."""
-    for image in range(*v.share(images, 1, part, parts)):
+    for image in range(*pointers.share(images, 1, part, parts)):
         if not (abs(offsets[2 * image]) < height and abs(offsets[2 * image + 1]) < width):
             continue
         down, right = int(offsets[2 * image]), int(offsets[2 * image + 1])
         for row in range(max(down, 0), min(height + down, height)):
             target = (image * height + row) * width + max(right, 0)
             source = (image * height + row - down) * width + max(-right, 0)
-            copy_run(v.at(out, target * channels), v.at(x, source * channels), (width - abs(right)) * channels)
+            copy_run(at(out, target * channels), at(x, source * channels), (width - abs(right)) * channels)
 
 
 @compiled
@@ -96,9 +98,9 @@ def pool(
     parts: Int,
 ) -> None:
     """The maximum or the sum of each window."""
-    for window in range(*v.share(windows, LANES, part, parts)):
+    for window in range(*pointers.share(windows, LANES, part, parts)):
         for c in range(0, channels, LANES):
-            source, count = v.at(x, starts[window] + c), channels - c
+            source, count = at(x, starts[window] + c), channels - c
             result = v.load_some(source, 0, count)
             if is_max or size <= LARGE_WINDOW:
                 for tap in range(1, size):
@@ -114,7 +116,7 @@ def unpool(
     taps: Table, size: Int, channels: Int, is_max: Int, overlaps: Int, tiles: Int, part: Int, parts: Int,
 ) -> None:  # fmt: skip
     """Give each window's gradient to all its places or, if `is_max`, to the first where `x` equals `y`."""
-    for image in range(*v.share(images, 1, part, parts)):
+    for image in range(*pointers.share(images, 1, part, parts)):
         for i in range(0, 0 if tiles else image_size, LANES):  # unless the windows cover each place just once
             v.store_some(out, image * image_size + i, image_size - i, v.splat(0.0))
         for window in range(image * windows, (image + 1) * windows):
@@ -136,9 +138,9 @@ def transpose(
 ) -> None:
     """`out[matrix, column, row] = x[starts[matrix] + row * pitch + column]`, a square of vectors at a time."""
     square, zipped, strips = v.registers(), v.registers(), (columns + LANES - 1) // LANES
-    for strip in range(*v.share(matrices * strips, 1, part, parts)):
+    for strip in range(*pointers.share(matrices * strips, 1, part, parts)):
         matrix, column = strip // strips, strip % strips * LANES
-        source, target = v.at(x, starts[matrix] + column), v.at(out, (matrix * columns + column) * rows)
+        source, target = at(x, starts[matrix] + column), at(out, (matrix * columns + column) * rows)
         for row in range(0, rows, LANES):
             for i in range(LANES):
                 square[i] = v.load_some(source, min(row + i, rows - 1) * pitch, columns - column)

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from minidl.fast import moves, products, skipping, winograd
+from minidl.fast.compiling import LANES
 from minidl.fast.matrices import product
 from minidl.fast.memory import offsets
 from minidl.fast.symbols import Symbol
-from minidl.fast.vectors import LANES
 from minidl.ops.images import Margins, window_counts
 from minidl.support.arguments import Pair, Shape
 

@@ -6,11 +6,12 @@ The tables make `a` a matrix, its transpose, or the windows of some images, with
 in bands and the columns of `b` in panels. Where it pays, a band is one tile, which skips the k at which it has zeros.
 """
 
-from minidl.fast import skipping
+from minidl.fast import pointers, skipping
 from minidl.fast import vectors as v
+from minidl.fast.compiling import LANES, Floats, Int, Table, compiled, inlined
+from minidl.fast.pointers import at
 from minidl.fast.skipping import ALONG_K, ALONG_M
 from minidl.fast.tiles import FLAT_VECTORS, TALL, TALL_VECTORS, add_tiles, tile_width
-from minidl.fast.vectors import LANES, Floats, Int, Table, compiled
 
 MOST_DEPTH, BLOCK_VALUES = 512, 100_000  # how much of `b` to work on at a time
 LARGE = 4 * BLOCK_VALUES  # such a `b` is not in the cache
@@ -35,22 +36,22 @@ def _pack_panel(packed: Floats, b: Floats, b_rows: Table, count: Int, width: Int
 def _pack_band(packed: Floats, pitch: Int, a: Floats, a_columns: Table, count: Int, rows: Int) -> None:
     """Cut a transposed `a` into strips, `pitch` apart. Each k overwrites what was too much of the one before."""
     for k in range(count):
-        source, target, left = v.at(a, a_columns[k]), v.at(packed, k * _STRIP), rows
+        source, target, left = at(a, a_columns[k]), at(packed, k * _STRIP), rows
         while left > 0:
             for i in range(0, _STRIP, LANES):
                 v.store(target, i, v.load(source, i) if left >= _STRIP + LANES else v.load_some(source, i, left - i))
-            source, target, left = v.at(source, _STRIP), v.at(target, pitch), left - _STRIP
+            source, target, left = at(source, _STRIP), at(target, pitch), left - _STRIP
 
 
-@v.inlined
+@inlined
 def _multiply(
     out: Floats, out_rows: Table, start: Floats, start_moves: Int,
     a: Floats, a_rows: Table, a_columns: Table, layout: Int, b: Floats, b_rows: Table, checked: tuple[Table, Int, Int],
     rows: Int, depth: Int, width: Int, segments: Int, out_segment: Int, b_segment: Int,
     depth_block: Int, row_unit: Int, tallest: Int, every_k: Table, scratch: Floats, part: Int, parts: Int,
 ) -> None:  # fmt: skip
-    top, bottom = v.share(rows, row_unit, part, parts) if row_unit else (0, rows)
-    left, right = (0, width) if row_unit else v.share(width, LANES, part, parts)
+    top, bottom = pointers.share(rows, row_unit, part, parts) if row_unit else (0, rows)
+    left, right = (0, width) if row_unit else pointers.share(width, LANES, part, parts)
     # All threads choose alike, since the tiles' height sets the order in which overlapping rows of `out` add up.
     skips, all_flat = skipping.choice(a, a_rows, a_columns, layout, rows, depth, depth_block, right - left, segments)
     if skips and not skipping.is_finite(b, checked[0], checked[1], checked[2]):
@@ -61,7 +62,7 @@ def _multiply(
     packs_b = not all_flat and segments == 1 and right - left > 8 * LANES
     packs_b = packs_b and bottom - top >= (3 if width % 512 == 0 and depth_block > 2 * LANES else 12) * TALL
     is_far = depth * width > LARGE and segments == 1 and not skips and depth_block > 2 * LANES
-    lists, packed_a, tile = v.table(scratch), v.at(scratch, _PACKED_A), min(tallest, TALL)
+    lists, packed_a, tile = pointers.table(scratch), at(scratch, _PACKED_A), min(tallest, TALL)
     band = _BAND * (2 if 2 * depth_block <= MOST_DEPTH else 1) // tile * tile
     columns = BLOCK_VALUES // (depth_block * _PANEL) * _PANEL if skips or is_far else width
     strip_pitch = (depth_block + 4) * _STRIP
@@ -83,32 +84,32 @@ def _multiply(
                 band_top, band_end = max(m - m % band, top), min(m - m % band + band, bottom)
                 is_flat, live, terms = all_flat or m >= tall_rows, every_k, count
                 height = 1 if is_flat else min(tile if skips else band, min(band_end, tall_rows) - m)
-                x, x_rows, x_columns = a, v.at(a_rows, m), v.at(a_columns, first)
-                y_rows = v.at(lists, _B_TABLE) if packs_b else v.at(b_rows, first)
+                x, x_rows, x_columns = a, at(a_rows, m), at(a_columns, first)
+                y_rows = at(lists, _B_TABLE) if packs_b else at(b_rows, first)
                 if packs_a:
                     if m == band_top:
-                        _pack_band(packed_a, strip_pitch, v.at(a, a_rows[m]), x_columns, count, band_end - m)
-                    x, x_rows, x_columns = packed_a, v.at(lists, _A_ROWS + m - band_top), v.at(lists, _A_TABLE)
+                        _pack_band(packed_a, strip_pitch, at(a, a_rows[m]), x_columns, count, band_end - m)
+                    x, x_rows, x_columns = packed_a, at(lists, _A_ROWS + m - band_top), at(lists, _A_TABLE)
                 if skips or (is_flat and layout == ALONG_K and not checked[1]):
                     live, terms = lists, skipping.list_live(lists, x, x_rows, x_columns, layout, height, count)
                     if not is_flat:
                         for i in range(terms):
                             lists[_A_LIVE + i], lists[_B_LIVE + i] = x_columns[live[i]], y_rows[live[i]]
-                        x_columns, y_rows = v.at(lists, _A_LIVE), v.at(lists, _B_LIVE)
+                        x_columns, y_rows = at(lists, _A_LIVE), at(lists, _B_LIVE)
                 packs_now = packs_b and (m == top or not skips)  # tiles that skip come back to the same panels
-                is_done = terms == 0 and v.same(start, out) and not packs_now  # it would add nothing to itself
+                is_done = terms == 0 and pointers.same(start, out) and not packs_now  # it would add nothing to itself
                 for segment in range(0 if is_done else segments):
-                    n, panel = low, v.at(scratch, _PACKED_B)
+                    n, panel = low, at(scratch, _PACKED_B)
                     while n < high:
                         taken = tile_width(high - n, FLAT_VECTORS * LANES if is_flat else _PANEL)
-                        shift, y = segment * out_segment + n, v.at(b, segment * b_segment + n)
+                        shift, y = segment * out_segment + n, at(b, segment * b_segment + n)
                         if packs_now:
-                            _pack_panel(panel, y, v.at(b_rows, first), count, taken)
+                            _pack_panel(panel, y, at(b_rows, first), count, taken)
                         add_tiles(
-                            v.at(out, shift), v.at(out_rows, m), v.at(start, shift), start_moves, x, x_rows, x_columns,
+                            at(out, shift), at(out_rows, m), at(start, shift), start_moves, x, x_rows, x_columns,
                             panel if packs_b else y, y_rows, live, terms, height, tallest, taken, is_flat,
                         )  # fmt: skip
-                        n, panel = n + taken, v.at(panel, count * _PANEL * skips)
+                        n, panel = n + taken, at(panel, count * _PANEL * skips)
                 m += height
             low = high
         start, start_moves = out, 1
@@ -133,11 +134,11 @@ def product(
     """
     first, last = 0, matrices
     if matrices >= 4 * parts or matrices % parts == 0:  # then threads take whole matrices
-        (first, last), part, parts = v.share(matrices, 1, part, parts), 0, 1
+        (first, last), part, parts = pointers.share(matrices, 1, part, parts), 0, 1
     for i in range(first, last):
         _multiply(
-            v.at(out, i * rows * width), out_rows, v.at(start, i * rows * width * start_moves), start_moves,
-            v.at(a, a_starts[i]), a_rows, a_columns, layout, v.at(b, b_starts[i]), b_rows,
+            at(out, i * rows * width), out_rows, at(start, i * rows * width * start_moves), start_moves,
+            at(a, a_starts[i]), a_rows, a_columns, layout, at(b, b_starts[i]), b_rows,
             (checked_starts, checked_runs, checked_length), rows, depth, width, segments, out_segment, b_segment,
             depth_block, row_unit, tallest, every_k, scratch, part, parts,
         )  # fmt: skip

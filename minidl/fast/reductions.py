@@ -9,10 +9,10 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from minidl.fast import moves
+from minidl.fast.compiling import LANES
 from minidl.fast.loops import SUMMED_ROWS
 from minidl.fast.memory import FLOAT, offsets
 from minidl.fast.symbols import RULES, Symbol
-from minidl.fast.vectors import LANES
 from minidl.support.arguments import Shape
 
 LONG_ROW = 4096  # a longer one is summed in pieces, as float32 would lose its last values

@@ -1,8 +1,9 @@
 """Finding the zeros in the left side of a product. Skipping them changes no bit, so long as the right is finite."""
 
 from minidl.fast import vectors as v
+from minidl.fast.compiling import LANES, Floats, Int, Table, compiled
+from minidl.fast.pointers import at
 from minidl.fast.tiles import TALL
-from minidl.fast.vectors import LANES, Floats, Int, Table, compiled
 
 # Which way `a` is contiguous, and so how quickly its zeros can be found.
 SCATTERED, ALONG_K, ALONG_M = 0, 1, 2
@@ -11,13 +12,13 @@ SCATTERED, ALONG_K, ALONG_M = 0, 1, 2
 @compiled
 def list_live(live: Table, a: Floats, a_rows: Table, a_columns: Table, layout: Int, rows: Int, depth: Int) -> Int:
     """List the k at which any of these rows of `a` is not zero, and count them."""
-    count, row = 0, v.at(a, a_rows[0])
+    count, row = 0, at(a, a_rows[0])
     if layout == ALONG_K:
         for k in range(0, depth, LANES):
             merged = v.load_some(row, a_columns[0] + k, depth - k)
             for i in range(1, TALL if rows > 1 else 1):
                 merged = v.either(merged, v.load_some(a, a_rows[min(i, rows - 1)] + a_columns[0] + k, depth - k))
-            count += v.list_nonzero(merged, k, v.at(live, count))
+            count += v.list_nonzero(merged, k, at(live, count))
     elif rows == 1:
         for k in range(depth):
             live[count] = k
@@ -36,7 +37,7 @@ def _densities(a: Floats, a_rows: Table, rows: Int, a_columns: Table, depth: Int
     """The share of k that would be live in a flat tile and in a tall one, from an evenly spread sample."""
     flat = tall = 0
     for sample in range(32):
-        top, column, found = sample * rows >> 5, v.at(a, a_columns[(sample * 40503 & 65535) * depth >> 16]), 0
+        top, column, found = sample * rows >> 5, at(a, a_columns[(sample * 40503 & 65535) * depth >> 16]), 0
         for i in range(TALL):
             found += column[a_rows[min(top + i, rows - 1)]] != 0
         flat, tall = flat + found, tall + (found > 0)

@@ -163,6 +163,7 @@ class Tape:
         for symbol, (_, size, is_written) in needs:
             if self.lane is None or not symbol.is_plain or symbol.size != size or is_written > symbol.writable:
                 raise ValueError(f"An included tape needs a lane, and {size} plain values where it got {symbol}.")
+            _check_fresh(symbol.place.buffer)
         memory = [self.new((size // 4,)) for size in (other._bases_at, other._arena_bytes)]
         places = {str(slot): each.place for slot, each in enumerate([*memory, *symbols], SCRATCH)}
         changed = [symbol.place.buffer for symbol, (_, _, is_written) in needs if is_written]

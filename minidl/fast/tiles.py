@@ -9,7 +9,20 @@ from typing import Any
 from numba.core import cgutils
 
 from minidl.fast import vectors as v
-from minidl.fast.vectors import INT64, LANES, REGISTERS, Floats, Int, Table, compiled
+from minidl.fast.compiling import (
+    INT64,
+    LANES,
+    REGISTERS,
+    Floats,
+    Int,
+    Table,
+    cases,
+    compiled,
+    inlined,
+    instruction,
+    new_function,
+    rolled_loop,
+)
 
 #: A tall tile is TALL rows by up to 3 vectors, which fills the registers. A flat one is one row.
 TALL, TALL_VECTORS, FLAT_VECTORS = REGISTERS // 4, 3, 8
@@ -33,14 +46,14 @@ def _write_tiles(ir: Any, height: int, vectors: int) -> None:
     def load(row: Any) -> list[Any]:
         return [v.load.emit(ir, row, at) for at in columns] or [v.load_some.emit(ir, row, INT64(0), width)]
 
-    with v.rolled_loop(ir, top, bottom, step) as first:
+    with rolled_loop(ir, top, bottom, step) as first:
         numbers = [ir.add(first, INT64(i)) for i in range(height)]
         if height == TALL:  # where there are too few rows, the first stands in for the others
             end = ir.select(ir.icmp_signed("<", end := ir.add(first, step), bottom), end, bottom)
             numbers = [ir.select(ir.icmp_signed("<", number, end), number, first) for number in numbers]
         lefts = [row_of(a, a_rows, number) for number in numbers]
         sums = [[cgutils.alloca_once_value(ir, v.ZEROS) for _ in columns or [0]] for _ in numbers]
-        with v.rolled_loop(ir, INT64(0), terms, INT64(1)) as index:
+        with rolled_loop(ir, INT64(0), terms, INT64(1)) as index:
             k = ir.load(ir.gep(live, [index])) if height == 1 else index
             right = load(row_of(b, b_rows, k))
             for left, totals in zip(lefts, sums, strict=True):
@@ -60,20 +73,20 @@ def _write_tiles(ir: Any, height: int, vectors: int) -> None:
     ir.ret_void()
 
 
-@v.instruction
+@instruction
 def _add_alike(
     ir: Any, size: Int, out: Floats, out_rows: Table, start: Floats, start_moves: Int, a: Floats, a_rows: Table,
     a_columns: Table, b: Floats, b_rows: Table, live: Table, terms: Int, top: Int, bottom: Int, step: Int, width: Int,
 ) -> None:  # fmt: skip
     """Tiles of `SIZES[size]`, one for each `step` rows. Each size is a function, with all the registers to itself."""
     given = out, out_rows, start, start_moves, a, a_rows, a_columns, b, b_rows, live, terms, top, bottom, step, width
-    for height, vectors in v.cases(ir, size, SIZES):
-        _write_tiles(inner := v.new_function(ir.module, "tiles", [each.type for each in given]), height, vectors)
+    for height, vectors in cases(ir, size, SIZES):
+        _write_tiles(inner := new_function(ir.module, "tiles", [each.type for each in given]), height, vectors)
         inner.function.linkage = "internal"
         ir.call(inner.function, given)
 
 
-@v.inlined
+@inlined
 def add_tiles(
     out: Floats, out_rows: Table, start: Floats, start_moves: Int, a: Floats, a_rows: Table, a_columns: Table,
     b: Floats, b_rows: Table, live: Table, terms: Int, rows: Int, tallest: Int, width: Int, is_flat: bool,

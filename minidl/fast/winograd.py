@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from minidl.fast.compiling import LANES
 from minidl.fast.symbols import Symbol
-from minidl.fast.vectors import LANES
 from minidl.support.arguments import Pair, Shape
 
 A = np.array([[1, 1, 1, 0], [0, 1, -1, 1]])

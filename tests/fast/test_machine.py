@@ -13,7 +13,7 @@ pytest.importorskip("minidl.fast", exc_type=ImportError)
 
 import numba
 
-from minidl.fast import machine, vectors
+from minidl.fast import compiling, machine, pointers
 from minidl.fast.memory import Buffer, Place
 from minidl.fast.symbols import Symbol
 from minidl.fast.tape import Tape
@@ -21,7 +21,7 @@ from minidl.fast.tape import Tape
 
 @numba.njit
 def decoded(word, bases):
-    return vectors.address(vectors.words(word.ctypes.data), vectors.words(bases.ctypes.data))
+    return pointers.address(pointers.words(word.ctypes.data), pointers.words(bases.ctypes.data))
 
 
 @pytest.mark.parametrize("address", [64, 2**47, 0xFFFF_8A2B_F010, 2**56 - 4096])
@@ -48,7 +48,7 @@ def test_any_address_survives_the_encoding(address):
     ],
 )
 def test_each_processor_gets_its_registers(triple, features, expected):
-    assert vectors.register_file(triple, features) == expected
+    assert compiling.register_file(triple, features) == expected
 
 
 def python(code, **environment):
@@ -58,7 +58,7 @@ def python(code, **environment):
 
 
 def test_the_vector_width_follows_the_target_and_not_the_host():
-    code = "from minidl.fast.vectors import LANES; print(LANES)"
+    code = "from minidl.fast.compiling import LANES; print(LANES)"
     assert python(code, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="") == "4\n"
 
 
@@ -95,7 +95,7 @@ def test_a_cut_short_cache_file_is_compiled_again(load_loop, tmp_path, suffix, k
 
 def test_the_vector_width_is_part_of_the_cache_key(load_loop, monkeypatch):
     assert load_loop() and not load_loop()
-    monkeypatch.setattr(vectors, "LANES", 2 * vectors.LANES)
+    monkeypatch.setattr(compiling, "LANES", 2 * compiling.LANES)
     assert load_loop()
 
 
