@@ -25,20 +25,21 @@ class Cutter:
     def __init__(self, plan: Plan, fewest_rows: float = 1) -> None:
         weights = sum(parameter.value.size for parameter in plan.state)
         self.plan = plan
-        # Products like their rows in eights, unless one row of the batch is many of theirs, as a sequence is.
-        self.unit = 8 if plan.row_values < LARGE_ROW else 1
+        # Products like eight rows or more, unless one row of the batch is many of theirs, as a long sequence is.
+        for_products = 8 if plan.row_values < LARGE_ROW else 1
         if any(isinstance(part, Recurrent) for part in plan.parts):
-            self.unit, fewest_rows = 8, max(fewest_rows, 16)  # it reads its weights again at every step
+            for_products = 16  # it reads its weights again at every step
         # A chunk reads all the weights, so it must be worth that.
-        self.fewest_rows = max(min(4 * weights, MOST_CHUNK_VALUES) / plan.row_values, fewest_rows, self.unit)
+        self.fewest_rows = max(min(4 * weights, MOST_CHUNK_VALUES) / plan.row_values, fewest_rows, for_products)
 
     def chunks(self, count: int, is_replayed: bool = False) -> list[slice]:
         """The chunks of `count` rows."""
         ideal = max((REPLAYED_CHUNK_VALUES if is_replayed else CHUNK_VALUES) / self.plan.row_values, self.fewest_rows)
         if count < math.sqrt(2) * ideal or not self.plan.rowwise:
             return [slice(0, count)]
-        pieces = 2 ** round(math.log2(count / ideal))  # a power of two shares out evenly
-        return slices(count, -(-count // (self.unit * pieces)) * self.unit)
+        size = -(-count // 2 ** round(math.log2(count / ideal)))  # a power of two shares out evenly
+        # Whole tiles of rows are quickest, so long as the last chunk is not left much shorter than the others.
+        return slices(count, next(size + extra for unit in (8, 4, 2, 1) if (extra := -size % unit) <= size // 16))
 
     def lanes(self, count: int, is_replayed: bool = False) -> Lanes:
         """Those chunks, dealt into lanes."""
