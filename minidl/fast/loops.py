@@ -24,6 +24,7 @@ SUMMED_ROWS = 128
 REDUCTIONS = {*ALONG_ROWS, "column_sum"}
 #: Stands for any stride but 0 and 1, and, between rows, for a table of where each starts.
 OTHER, LISTED = "other", "listed"
+WRITTEN_SOON = 128  # values ahead. A store must otherwise wait for its line, which another core may have.
 _FLOATS, _TABLE = ir.FloatType().as_pointer(), ir.IntType(32).as_pointer()
 
 
@@ -153,6 +154,8 @@ class _Writer:
                 v.store_some.emit(b, target, index, self.count, vector)
             else:
                 v.store.emit(b, target, index, vector)
+                if self.loop.is_hot:
+                    v.prefetch_to_write(b, target, b.add(index, INT64(WRITTEN_SOON)))
 
     def places(self, array: Any, walk: int, column: Any) -> list[Any]:
         """Where each lane's value is."""

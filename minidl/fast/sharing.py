@@ -8,7 +8,7 @@ from minidl.support.threads import thread_count
 
 # In cycles: the least that is worth sharing in one call, and worth waking threads for in one run.
 SHARED_CALL, SHARED_RUN = 3_000, 1_000_000
-TINY_STEP = 500_000
+TINY_STEP = 2_000_000
 
 
 class Sharing:

@@ -76,11 +76,20 @@ def store(b: Any, target: Floats, index: Int, value: Vector) -> None:
     b.store(value, _place(b, target, index), align=4)
 
 
+def _prefetch(b: Any, array: Any, index: Any, is_written: bool, level: int) -> None:
+    place = _place(b, array, index, ir.IntType(8))
+    _call(b, "prefetch.p0", ir.VoidType(), place, INT32(int(is_written)), INT32(4 - level), INT32(1))
+
+
 @instruction
 def prefetch(b: Any, source: Floats, index: Int) -> None:
     """Start bringing a line into the second-level cache."""
-    place = b.bitcast(b.gep(source, [index]), ir.IntType(8).as_pointer())
-    _call(b, "prefetch.p0", ir.VoidType(), place, INT32(0), INT32(2), INT32(1))
+    _prefetch(b, source, index, is_written=False, level=2)
+
+
+def prefetch_to_write(b: Any, target: Any, index: Any) -> None:
+    """Start taking a line over from the other cores."""
+    _prefetch(b, target, index, is_written=True, level=1)
 
 
 @instruction
