@@ -19,7 +19,7 @@ A = np.array([[1, 1, 1, 0], [0, 1, -1, 1]])
 B = np.array([[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, -1, 0, 1]])
 G = np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2
 IN_EVERY_OUTPUT = 5  # the term that A adds to all four, and so the one for the bias
-CHUNK_VALUES, FEWEST_SQUARES = 4096, 64  # in one term: 16 should fit the cache, and each be worth reading its weights
+CHUNK_VALUES, FEWEST_SQUARES = 6144, 64  # in one term: 16 should fit the cache, and each be worth reading its weights
 
 
 def _squares(image_shape: Shape) -> Pair:

@@ -75,8 +75,8 @@ class Normalization(Layer):
     def normalize(self, centred: np.ndarray, variance: np.ndarray, ctx: Context) -> np.ndarray:
         """The output, given $x - \\mu$ and the variance."""
         ctx.precision = 1 / np.sqrt(variance + self.eps)
-        ctx.standard = centred * ctx.precision
-        return ctx.standard * self.scale.value + self.offset.value
+        ctx.standard = centred * ops.matching(ctx.precision, centred)
+        return ctx.standard * ops.matching(self.scale.value, centred) + ops.matching(self.offset.value, centred)
 
     def learn(self, grad: np.ndarray, ctx: Context) -> tuple[np.ndarray, np.ndarray]:
         """Add to the gradients of the scale and the offset, and return what was added."""
@@ -120,14 +120,14 @@ class BatchNorm(Normalization):
     def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
         ctx.from_batch = ctx.training and not ctx.frozen and self.lr_scale != 0
         if not ctx.from_batch:
-            return self.normalize(x - self.mean.value, self.variance.value, ctx)
+            return self.normalize(x - ops.matching(self.mean.value, x), self.variance.value, ctx)
         if ctx.real_steps is not None:  # it was frozen when the model was built
             raise ValueError("BatchNorm would learn from padded steps: freeze it with lr_scale=0, or use LayerNorm().")
         ctx.count = count = x.size // x.shape[-1]
         if count < 2:
             raise ValueError("BatchNorm cannot learn from one row: use batches of at least 2, or LayerNorm().")
         mean = ops.feature_sums(x) / count
-        centred = x - mean
+        centred = x - ops.matching(mean, x)
         variance = ops.feature_sums(centred * centred) / count
         self.steps.value += 1
         rate = np.maximum(1 / self.steps.value, 0.1)
@@ -137,11 +137,11 @@ class BatchNorm(Normalization):
 
     def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
         scale_grad, offset_grad = self.learn(grad, ctx)
-        gain = self.scale.value * ctx.precision
+        gain = ops.matching(self.scale.value * ctx.precision, grad)
         if not ctx.from_batch:
             return grad * gain
         # Each input also moves the mean and the variance, and through them every other row.
-        through_mean, through_variance = offset_grad / ctx.count, scale_grad / ctx.count
+        through_mean, through_variance = (ops.matching(each / ctx.count, grad) for each in (offset_grad, scale_grad))
         return (grad - through_mean - ctx.standard * through_variance) * gain
 
     def weights_were_set(self) -> None:

@@ -1,12 +1,13 @@
 """The few heavy array primitives, in NumPy."""
 
 from minidl.ops.convolution import conv2d, conv2d_input_grad, conv2d_weight_grads
-from minidl.ops.images import avg_pool, avg_pool_grad, max_pool, max_pool_grad, pad, shift
+from minidl.ops.images import avg_pool, avg_pool_grad, matching, max_pool, max_pool_grad, pad, shift
 from minidl.ops.products import matmul
 from minidl.ops.sums import feature_sums, max_across, mean_across, sum_across
 from minidl.ops.tables import add_to_rows, take_rows
 
 __all__ = [
     "add_to_rows", "avg_pool", "avg_pool_grad", "conv2d", "conv2d_input_grad", "conv2d_weight_grads", "feature_sums",
-    "matmul", "max_across", "max_pool", "max_pool_grad", "mean_across", "pad", "shift", "sum_across", "take_rows",
+    "matching", "matmul", "max_across", "max_pool", "max_pool_grad", "mean_across", "pad", "shift", "sum_across",
+    "take_rows",
 ]  # fmt: skip

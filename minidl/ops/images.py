@@ -34,6 +34,18 @@ def by_image(pixels: np.ndarray) -> np.ndarray:
     return pixels.transpose(3, 0, 1, 2)
 
 
+def is_by_pixel(x: np.ndarray) -> bool:
+    """Whether these are images, or sequences, stored so."""
+    return type(x) is np.ndarray and x.ndim > 2 and x.strides[0] == x.itemsize and len(x) > 1
+
+
+def matching(values: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """The same values, laid out to broadcast quickly against `x`: a whole pixel of them, if it is stored by pixel."""
+    if not (is_by_pixel(x) and type(values) is np.ndarray and values.ndim == 1):
+        return values
+    return values.repeat(len(x)).reshape(-1, len(x)).T.reshape(len(x), *[1] * (x.ndim - 2), -1)
+
+
 def _taps(shape: Shape, size: Pair, stride: Pair) -> Iterator[Tile]:
     """For each place in a window, the index that picks that place out of every window."""
     down, across = window_counts(shape[1:], size, stride)

@@ -4,6 +4,8 @@ import functools
 
 import numpy as np
 
+from minidl.ops.images import is_by_pixel
+
 LONG, BLOCK = 8192, 1024  # more rows than LONG are summed in blocks, as float32 would lose the last of them
 SHORT = 256  # along a last axis up to this long, NumPy spends most of its time between the rows
 _ones = functools.lru_cache(16)(np.ones)
@@ -15,7 +17,7 @@ def feature_sums(x: np.ndarray) -> np.ndarray:
         return x.sum(axis=tuple(range(x.ndim - 1)))
     is_long = x.size > LONG * x.shape[-1]
     if not x.flags.c_contiguous:
-        if x.ndim > 2 and x.strides[0] == x.itemsize and len(x) > 1:  # stored by pixel, as `images` has it
+        if is_by_pixel(x):
             pixels = x.transpose(*range(1, x.ndim), 0)
             return feature_sums(pixels.reshape(-1, x.shape[-1] * len(x))).reshape(-1, len(x)).sum(axis=1)
         return x.sum(axis=tuple(range(x.ndim - 1)), dtype=np.float64 if is_long else None).astype(x.dtype, copy=False)
