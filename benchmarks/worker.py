@@ -89,9 +89,9 @@ class Worker:
         return median(times)
 
     def last_outputs(self) -> np.ndarray:
-        """What a prediction gives for its last row, or for the last step of that."""
+        """What a prediction gives for its last row or step, and enough before that to have a spread."""
         outputs = np.asarray(self.call())
-        return outputs.reshape(-1, outputs.shape[-1])[-1]
+        return outputs.reshape(-1)[-max(outputs.shape[-1], 10) :]
 
     def check_learning(self) -> None:
         workload = self.case.workload

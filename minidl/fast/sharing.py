@@ -8,13 +8,13 @@ from minidl.support.threads import thread_count
 
 # In cycles: the least that is worth sharing in one call, and worth waking threads for in one run.
 SHARED_CALL, SHARED_RUN = 3_000, 1_000_000
-TINY_STEP = 2_000_000
+SMALL_STEP, LONG_RUN = 2_000_000, 16  # cycles, and steps
 
 
 class Sharing:
     """Chooses for one tape, of whose step this many cycles can be shared.
 
-    A tiny step gains from threads on cores that share a cache, and loses badly on cores that are far apart.
+    A small step gains from threads on cores that share a cache, and loses badly on cores that are far apart.
     The system moves threads as it likes, so such a tape is timed both ways, and now and then timed again.
     """
 
@@ -22,7 +22,8 @@ class Sharing:
         self.cycles = cycles
         # With more threads each has less to do and more to wait for, so the best number is a square root.
         self.most_threads = math.isqrt(cycles // 5_000)
-        self.pace = {"shared": 0.0, "alone": 0.0}  # seconds a step
+        #: Seconds a step, for short runs and for long ones, in which waking a thread counts for little.
+        self.paces = [{"shared": 0.0, "alone": 0.0} for _ in range(2)]
 
     def is_worthwhile(self, steps: int) -> bool:
         """Whether a run of this length might gain from threads."""
@@ -30,10 +31,10 @@ class Sharing:
 
     def run(self, replay_on: Callable[[int], None], steps: int) -> None:
         """Call `replay_on(threads)`."""
-        way = "alone" if self.cycles < TINY_STEP and self.pace["alone"] < self.pace["shared"] else "shared"
+        pace = self.paces[steps >= LONG_RUN]
+        way = "alone" if self.cycles < SMALL_STEP and pace["alone"] < pace["shared"] else "shared"
         began = time.perf_counter()
         replay_on(1 if way == "alone" else min(thread_count(), self.most_threads))
-        # The other way looks a little better each time, until it gets another try.
-        self.pace = {name: 0.97 * pace for name, pace in self.pace.items()} | {
-            way: (time.perf_counter() - began) / steps
-        }
+        now = (time.perf_counter() - began) / steps
+        # The other way looks a little better each time, until it gets another try. Far slower, it was only unlucky.
+        pace.update({name: min(0.97 * each, 2 * now) for name, each in pace.items()} | {way: now})

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ pytest.importorskip("minidl.fast", exc_type=ImportError)
 
 import numba
 
-from minidl.fast import compiling, machine, pointers
+from minidl.fast import compiling, machine, pointers, sharing
 from minidl.fast.memory import Buffer, Place
 from minidl.fast.symbols import Symbol
 from minidl.fast.tape import Tape
@@ -169,3 +170,23 @@ def test_a_primitive_refuses_what_does_not_fit(mistake, monkeypatch):
     monkeypatch.setenv("MINIDL_BACKEND", "numba")
     with pytest.raises(ValueError):
         mistake()
+
+
+@pytest.mark.parametrize(("seconds", "best"), [({1: 1.5, 2: 1.0}, 2), ({1: 1.0, 2: 1.5}, 1)])
+def test_a_cold_first_step_does_not_settle_the_number_of_threads(monkeypatch, seconds, best):
+    clock, used = [0.0], []
+    monkeypatch.setattr(sharing, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(sharing, "thread_count", lambda: 2)
+    chooser = sharing.Sharing(1_000_000)
+
+    def run(steps, delay=0):
+        def replay_on(threads):
+            used.append(threads)
+            clock[0] += delay + steps * seconds[threads]
+
+        chooser.run(replay_on, steps)
+
+    run(1, delay=100)
+    for steps in [1, *[128] * 10]:
+        run(steps)
+    assert used[4:] == [best] * 8
