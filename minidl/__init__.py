@@ -2,8 +2,9 @@
 
 import importlib
 from types import ModuleType
+from typing import TYPE_CHECKING
 
-from minidl import autodiff, data, initializers, layers, losses, metrics, optimizers
+from minidl import autodiff, initializers, layers, losses, metrics, optimizers
 from minidl.engine.backend import backend
 from minidl.engine.model import DivergenceError
 from minidl.gradcheck import check_gradients
@@ -14,6 +15,9 @@ from minidl.sequential import Sequential, load
 from minidl.training.callbacks import Callback, Checkpoint, EarlyStopping
 from minidl.training.history import History
 
+if TYPE_CHECKING:
+    from minidl import data
+
 __version__ = "0.2.0"
 __all__ = ["Callback", "Checkpoint", "DivergenceError", "EarlyStopping", "History", "Sequential"]
 __all__ += ["autodiff", "backend", "check_gradients", "data", "initializers", "load", "metrics"]
@@ -23,7 +27,7 @@ __all__ += optimizers.__all__
 
 
 def __getattr__(name: str) -> ModuleType:
-    """`plot`, `onnx` and `sklearn` load on first use, because they import large libraries."""
-    if name not in ("plot", "onnx", "sklearn"):
+    """These load on first use, because of the libraries that they import."""
+    if name not in ("data", "plot", "onnx", "sklearn"):
         raise AttributeError(f"module 'minidl' has no attribute {name!r}")
     return importlib.import_module(f"minidl.{name}")

@@ -17,8 +17,6 @@ from minidl.layers.containers import Chain
 from minidl.losses import Loss
 from minidl.metrics import Metric, named
 from minidl.optimizers import Optimizer
-from minidl.storage import file
-from minidl.storage.whole_model import Saved
 from minidl.support import display, instance, overrides, whole
 from minidl.training import scoring
 from minidl.training.callbacks import Callback, listed
@@ -221,7 +219,9 @@ class Sequential(Trainee):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file for [`load`][minidl.load]. If that fails, an earlier file there stays whole."""
-        file.save(Saved(self, self.metrics, self.history), path)
+        from minidl.storage import file  # here, as it would slow `import minidl`
+
+        file.save(file.Saved(self, self.metrics, self.history), path)
 
     def copy(self) -> Sequential:
         """An independent model with the same weights, optimizer state and random state."""
@@ -236,7 +236,9 @@ class Sequential(Trainee):
         return {name: value for name, value in self.settings().items() if name not in later}
 
     def _check_savable(self) -> None:
-        file.checked_description(Saved(self, self.metrics, self.history))
+        from minidl.storage import file
+
+        file.checked_description(file.Saved(self, self.metrics, self.history))
 
     def _open(self, path: str | os.PathLike[str]) -> Sequential:
         return load(path)
@@ -307,6 +309,8 @@ def load(path: str | os.PathLike[str]) -> Sequential:
         >>> load("model.safetensors")
         Sequential([Dense(units=2)])
     """
+    from minidl.storage import file
+
     saved = file.load(path, Sequential)
     model = cast(Sequential, saved.model)
     model.metrics, model.history = saved.metrics, History(saved.history)

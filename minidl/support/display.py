@@ -1,7 +1,5 @@
 """Tables of text, for a terminal and for a notebook. The first row is the heading."""
 
-import html
-
 
 def as_text(rows: list[list[str]]) -> str:
     """The table in aligned columns."""
@@ -11,6 +9,7 @@ def as_text(rows: list[list[str]]) -> str:
 
 def html_table(rows: list[list[str]]) -> str:
     """The table as HTML."""
+    import html  # which is slow to load
 
     def line(cells: list[str], tag: str) -> str:
         return "<tr>" + "".join(f'<{tag} style="white-space: pre">{html.escape(c)}</{tag}>' for c in cells) + "</tr>"

@@ -1,7 +1,7 @@
 """Writing a file so that a crash or a full disk leaves the earlier one intact."""
 
 import os
-import shutil
+import stat
 from pathlib import Path
 
 
@@ -31,7 +31,7 @@ def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
     try:
         with draft.open("xb") as file:
             if target.exists():
-                shutil.copymode(target, draft)
+                draft.chmod(stat.S_IMODE(target.stat().st_mode))
             file.write(content)
             file.flush()
             os.fsync(file.fileno())

@@ -323,7 +323,8 @@ def test_bad_input_is_refused(make, message):
 def test_plots_load_on_first_use_need_no_screen_and_change_no_settings(back_end):
     code = f"""
 import sys, minidl
-assert "matplotlib" not in sys.modules and not hasattr(minidl, "plots")
+assert not {{"matplotlib", "numpy.random", "minidl.data", "minidl.storage"}} & sys.modules.keys()
+assert minidl.data.load_mnist and not hasattr(minidl, "plots")
 import matplotlib
 matplotlib.use({back_end!r})
 before = matplotlib.rcParams.copy()
