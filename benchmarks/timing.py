@@ -82,7 +82,7 @@ class Remote:
         try:
             self.start().result()
             return self.pool.submit(request, method, *arguments).result(timeout)
-        except (TimeoutError, BrokenExecutor):
+        except TimeoutError, BrokenExecutor:
             self.stop()
             raise
 

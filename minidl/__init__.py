@@ -18,7 +18,7 @@ from minidl.training.history import History
 if TYPE_CHECKING:
     from minidl import data
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["Callback", "Checkpoint", "DivergenceError", "EarlyStopping", "History", "Sequential"]
 __all__ += ["autodiff", "backend", "check_gradients", "data", "initializers", "load", "metrics"]
 __all__ += layers.__all__

@@ -1,7 +1,5 @@
 """Proving a layer or a loss: its gradients against finite differences, and the promises that it makes."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import itertools

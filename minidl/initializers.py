@@ -8,8 +8,6 @@ Examples:
     >>> layer = Dense(30, weight_init="he_normal", bias_init=lambda shape, rng: rng.uniform(size=shape))
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

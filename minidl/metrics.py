@@ -61,7 +61,7 @@ def _classes(true: np.ndarray, predicted: np.ndarray) -> tuple[np.ndarray, np.nd
         guessed = guessed.clip(min(0, true.min()), max(count - 1, true.max()))
         if true.min() == -1 and (abs(true) == 1).all():  # as for a tanh, with no class between the two
             guessed = np.where(predicted[:, 0] > 0, 1, -1)
-    return true, guessed, max(count, true.max() + 1, guessed.max() + 1)
+    return true, guessed, max(count, int(true.max()) + 1, int(guessed.max()) + 1)
 
 
 def accuracy(y_true: ArrayLike, y_pred: ArrayLike) -> float:

@@ -1,7 +1,5 @@
 """`Sequential`: the container, and the methods that users call."""
 
-from __future__ import annotations
-
 import copy
 import os
 from collections.abc import Iterable, Iterator, Sequence

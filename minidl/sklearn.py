@@ -1,7 +1,5 @@
 """minidl's networks as scikit-learn estimators, for pipelines and searches. Needs the `sklearn` extra."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import math

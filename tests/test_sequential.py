@@ -164,7 +164,7 @@ def test_a_models_own_arrays_may_be_swapped():
     model = md.Sequential([md.Dense(2), md.Dense(2)], input_shape=2)
     before, live = model.get_weights(), [parameter.value for parameter in model.parameters()]
     model.set_weights(live[2:] + live[:2])
-    assert all(map(np.array_equal, model.get_weights(), before[2:] + before[:2]))
+    assert all(map(np.array_equal, model.get_weights(), before[2:] + before[:2], strict=True))
 
 
 def test_eight_threads_predict_at_once_even_the_first_time():

@@ -1,7 +1,5 @@
 """A `Box` stands for an array and writes what is done to it on a `Tape`, which is then read backwards."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator

@@ -13,7 +13,7 @@ import numpy as np
 from minidl.ops.forms import dispatch
 from minidl.support import notify
 
-OLDEST_NUMBA = (0, 61)
+OLDEST_NUMBA = (0, 68)
 
 
 def backend() -> str:

@@ -1,7 +1,5 @@
 """`Data`: a user's arrays once they are checked, and what a model has `Seen` of them."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

@@ -1,11 +1,10 @@
 """Running a plan in NumPy, step by step, with a batch's chunks shared among threads."""
 
-from __future__ import annotations
-
 import functools
 from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -104,7 +103,7 @@ class _Batch:
     shares: np.ndarray
     lanes: Lanes
     optimizer: Optimizer
-    rng: np.random.Generator
+    rng: Any  # a dataclass would import the generators just to read their name
     results: Results
     start: int
 

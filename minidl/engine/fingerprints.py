@@ -55,7 +55,9 @@ class Fingerprint:
 
 
 def _all_same(now: list[Any], then: list[Any], same: Callable[[Any, Any], bool]) -> bool:
-    return len(now) == len(then) and (all(map(operator.is_, now, then)) or all(map(same, now, then)))
+    return len(now) == len(then) and (
+        all(map(operator.is_, now, then, strict=False)) or all(map(same, now, then, strict=False))
+    )
 
 
 def _same_number(now: Any, then: Any) -> bool:

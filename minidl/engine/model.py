@@ -1,7 +1,5 @@
 """`Model`: layers, with all that it takes to run and to train them."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import threading

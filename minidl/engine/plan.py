@@ -1,7 +1,5 @@
 """What a model computes for some rows: its layers in turn, arranged to be stable and quick."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -1,11 +1,9 @@
 """Running a plan on the compiled kernels: once on symbols, which records a tape, and then from the tape."""
 
-from __future__ import annotations
-
 import contextlib
 import traceback
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +18,6 @@ from minidl.layers import Context
 from minidl.optimizers import Optimizer
 from minidl.support import Configurable, Shape, is_ours, threads
 
-Recording = TypeVar("Recording")
 MOST_CHUNKS = 64  # a batch with more gains nothing from one tape, and is replayed chunk by chunk
 KEPT_CHUNK_TAPES, KEPT_STEP_BYTES = 256, 100_000_000
 #: What an optimizer changes at every step, or gives the tape anew.
@@ -113,7 +110,7 @@ def trial_obstacle(plan: Plan) -> str | None:
     return tape if isinstance(tape, str) else None
 
 
-def _recording(kind: Callable[..., Recording], *arguments: Any) -> Recording | str:
+def _recording[Recording](kind: Callable[..., Recording], *arguments: Any) -> Recording | str:
     """A tape, or whose code kept it from being recorded."""
     try:
         return kind(*arguments)

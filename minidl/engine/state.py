@@ -1,7 +1,5 @@
 """All that training changes. Divergence, early stopping, a refused call and the model file all go back to one."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """One step of training. Every `fit`, `train_step` and `gradients` runs this, on either back end."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Protocol
 

@@ -1,7 +1,5 @@
 """Data that comes as batches, such as a generator's or a PyTorch `DataLoader`'s. Only one or two are held at a time."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence

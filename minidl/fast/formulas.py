@@ -56,13 +56,13 @@ class Term(Call):
         arrays = (place.axes for place in [*call.places.values()][is_sum:] if not place.buffer.is_splat)
         self.grid = _grid_for(self.size, frozenset([call.numbers["width"]] if is_sum else []), *arrays)
 
-    def can_repeat(self, other: "Term") -> bool:
+    def can_repeat(self, other: Term) -> bool:
         """Whether it reads the result of `other` just as that was written, and on a grid that suits both."""
         result = other.places["out"]
         reads_as_written = all(place == result for place in self.inputs() if place.buffer is result.buffer)
         return reads_as_written and self.lane == other.lane and _joined(self.grid, other.grid) is not None
 
-    def repeat(self, other: "Term") -> None:
+    def repeat(self, other: Term) -> None:
         """Work out the result of `other` for itself."""
         inputs = dict.fromkeys(place for place in (*other.inputs(), *self.inputs()) if place != other.places["out"])
         self.places = {"out": self.places["out"]} | {str(number): place for number, place in enumerate(inputs)}

@@ -45,7 +45,7 @@ class Loop(NamedTuple):
     #: Whether it is optimised. If not, it is compiled in half the time, and runs about a fifth slower.
     is_hot: bool = True
 
-    def quick_to_compile(self) -> "Loop":
+    def quick_to_compile(self) -> Loop:
         """The form for a loop that takes little of the time."""
         return self._replace(abreast=min(self.abreast, 1), is_hot=False)
 

@@ -1,7 +1,5 @@
 """The operations that a formula is made of. Each takes `Values`, and emits the instructions that work it out."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

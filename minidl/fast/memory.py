@@ -32,7 +32,7 @@ class Buffer:
     start: int = 0
     dtype: np.dtype = FLOAT
     #: The other buffers that share some of its memory, as a pack does a parameter's.
-    aliases: tuple["Buffer", ...] = ()
+    aliases: tuple[Buffer, ...] = ()
     #: Whether it holds scalars, each standing for a whole array; and the scalar, if there is one and it is known.
     is_splat: bool = False
     number: float | None = None
@@ -66,7 +66,7 @@ class Place(NamedTuple):
         """Whether it is a broadcast of fewer values."""
         return self.buffer.is_splat or any(stride == 0 for _, stride in self.axes)
 
-    def may_overlap(self, other: "Place") -> bool:
+    def may_overlap(self, other: Place) -> bool:
         """False only if the two arrays are sure to have no value in common."""
         if other.buffer is not self.buffer and other.buffer not in self.buffer.aliases:
             return False

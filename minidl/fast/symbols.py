@@ -4,8 +4,6 @@ Each operation gives what NumPy would, or raises `TraceError`. All values are he
 results have that precision, whole numbers are exact up to 2**24, and a zero may have the other sign.
 """
 
-from __future__ import annotations
-
 import functools
 import inspect
 import operator
@@ -237,7 +235,7 @@ def _may_be_permuted(x: Any) -> bool:
     if not isinstance(x, _ARRAYS):
         return isinstance(x, list | tuple) and any(map(_may_be_permuted, x))
     strides = [abs(stride) for size, stride in zip(x.shape, x.strides, strict=True) if size > 1]
-    return any(map(operator.le, strides, strides[1:]))
+    return any(map(operator.le, strides, strides[1:], strict=False))
 
 
 def tape_of(*values: Any) -> Tape:

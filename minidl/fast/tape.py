@@ -157,7 +157,7 @@ class Tape:
         if out.size:
             self.calls.append(call)
 
-    def include(self, other: "Tape", symbols: Sequence[Symbol]) -> None:
+    def include(self, other: Tape, symbols: Sequence[Symbol]) -> None:
         """Record, within a lane, a run of a finished tape on these plain symbols. Equal chunks so share a recording."""
         needs = list(zip(symbols, other._needs.arrays, strict=True))
         for symbol, (_, size, is_written) in needs:

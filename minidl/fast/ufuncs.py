@@ -1,7 +1,5 @@
 """NumPy's element-wise functions on symbols: a formula's own operations, and rules for the rest."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

@@ -83,7 +83,7 @@ def _forward(x: Any, y: Any, weights: Any, bias: Any) -> None:
 
 def _backward(x_grad: Any, grad: Any, transposed_weights: Any) -> None:
     terms = _terms(A.T, grad, squares := _squares(x_grad.shape))
-    _assemble(x_grad, B.T, [*map(np.matmul, terms, transposed_weights)], squares)
+    _assemble(x_grad, B.T, [*map(np.matmul, terms, transposed_weights, strict=True)], squares)
 
 
 def _learn(x: Any, grad: Any, totals: Any) -> None:

@@ -1,7 +1,5 @@
 """Attention: each step of a sequence takes a weighted mean of the others."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,7 +1,5 @@
 """`Layer`: a function, its derivative and its parameters."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 

@@ -1,7 +1,5 @@
 """Containers that give their input to several branches, and join what comes out."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import operator

@@ -1,7 +1,5 @@
 """Layers made of other layers."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator
 

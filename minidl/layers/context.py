@@ -1,7 +1,5 @@
 """`Context`: what belongs to one call of a layer."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Convolution of images and of sequences, and its transpose."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from minidl import ops

@@ -1,7 +1,5 @@
 """Tables of learned vectors, for tokens and for their positions."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from minidl import ops

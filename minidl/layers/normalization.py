@@ -1,7 +1,5 @@
 """Layers that bring features to mean 0 and variance 1. The features, or channels, are the last axis."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Self
 

@@ -1,7 +1,5 @@
 """`Parameter`: an array that a layer learns or keeps."""
 
-from __future__ import annotations
-
 import math
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 

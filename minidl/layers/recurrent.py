@@ -1,7 +1,5 @@
 """Recurrent layers: one loop through time, and three kinds of step."""
 
-from __future__ import annotations
-
 import math
 from typing import Any, ClassVar
 

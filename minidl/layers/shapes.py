@@ -1,7 +1,5 @@
 """Layers that rearrange the values of a row and change none of them."""
 
-from __future__ import annotations
-
 import math
 import numbers
 from collections.abc import Iterable, Sequence

@@ -1,7 +1,5 @@
 """An ONNX graph that is being written, and its values, on which arithmetic adds nodes."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any

@@ -2,9 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
-
-Function = TypeVar("Function", bound=Callable[..., Any])
+from typing import Any, cast
 
 
 @functools.singledispatch
@@ -13,6 +11,6 @@ def dispatch(x: Any, numpy_form: Callable[..., Any], *args: Any) -> Any:
     return numpy_form(x, *args)
 
 
-def primitive(numpy_form: Function) -> Function:
+def primitive[Function: Callable[..., Any]](numpy_form: Function) -> Function:
     """Mark a function that may have other forms of the same name."""
     return cast(Function, functools.wraps(numpy_form)(lambda x, *args: dispatch(x, numpy_form, *args)))

@@ -25,7 +25,7 @@ class Memory:
     #: The optimizer's `position` and `steps_per_epoch` after its last step on this parameter.
     place: tuple[float, int | None] | None = None
 
-    def copy(self) -> "Memory":
+    def copy(self) -> Memory:
         """With arrays of its own."""
         return Memory([array.copy() for array in self.arrays], self.steps, self.place)
 

@@ -1,7 +1,5 @@
 """A trial of a user's `update`, which catches one that computes new arrays and then drops them."""
 
-from __future__ import annotations
-
 import copy
 from typing import Any
 

@@ -1,5 +1,6 @@
 """Objects that remember their constructor's arguments, and what users' subclasses have changed."""
 
+import annotationlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -15,7 +16,7 @@ _NO_MATHEMATICS = {"build", "output_shape", "check_input", "check_targets", "cla
 
 def is_ours(code: object) -> bool:
     """Whether minidl defined this class or function."""
-    return getattr(code, "__module__", "").startswith("minidl.")
+    return str(getattr(code, "__module__", "")).startswith("minidl.")
 
 
 def overrides(instance: object, *methods: str) -> bool:
@@ -46,7 +47,7 @@ class Configurable:
     """The base of layers, losses, optimizers and schedules: `type(a)(**a.settings())` makes another `a`."""
 
     #: Every subclass by its `class_id`. A model file can name these classes and no others.
-    registry: ClassVar[dict[str, type["Configurable"]]] = {}
+    registry: ClassVar[dict[str, type[Configurable]]] = {}
     #: Flags that vouch for a class's code. A subclass that overrides the mathematics must set them again.
     promises: ClassVar[tuple[str, ...]] = ("rowwise", "stepwise", "traceable")
     #: What a user's constructor was given, and whether it kept that as it was under the same name.
@@ -104,13 +105,16 @@ class Configurable:
         return f"{type(self).__name__}({', '.join(listed)})"
 
 
-constructor_signature: Callable[[type], inspect.Signature] = functools.cache(inspect.signature)
+#: Annotations stay text, since they may name what only a type checker imports.
+constructor_signature: Callable[[Any], inspect.Signature] = functools.cache(
+    functools.partial(inspect.signature, annotation_format=annotationlib.Format.STRING)
+)
 
 
 @functools.cache
 def _own_arguments(init: Callable[..., None]) -> frozenset[str]:
     """The arguments of a constructor that is minidl's, and so can be called again just to check them."""
-    return frozenset(inspect.signature(init).parameters if is_ours(init) else ())
+    return frozenset(constructor_signature(init).parameters if is_ours(init) else ())
 
 
 def _check_keywords(cls: type, init: Callable[..., None], given: dict[str, Any]) -> None:

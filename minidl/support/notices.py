@@ -1,8 +1,10 @@
 """Telling the user something that is no error."""
 
-import inspect
+import os
 import sys
 import warnings
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def notify(text: str) -> None:
@@ -13,7 +15,4 @@ def notify(text: str) -> None:
 
 def warn(text: str) -> None:
     """A warning of a likely mistake, which points at the user's own line."""
-    level, frame = 1, inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").startswith("minidl."):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(text, stacklevel=level)
+    warnings.warn(text, skip_file_prefixes=(_PACKAGE,))

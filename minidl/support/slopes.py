@@ -1,7 +1,5 @@
 """Comparing a claimed gradient with finite differences."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +16,7 @@ class Slopes:
 
     name: str
     terms: Callable[[], np.ndarray]
-    rng: np.random.Generator
+    rng: Any  # a dataclass would import the generators just to read their name
     #: Whether the gradient at a kink must lie between the two sides. Where many kinks meet it need not.
     judges_kinks: bool
 

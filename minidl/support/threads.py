@@ -140,7 +140,7 @@ def thread_count() -> int:
 
 def _limits_of_the_process() -> list[int]:
     """What stands in for the limit of a BLAS that threadpoolctl cannot see, such as Apple's."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = os.process_cpu_count() or 1
     values = [os.environ.get(name, "").partition(",")[0].strip() for name in LIMIT_VARIABLES]  # OpenMP takes a list
     return [cores, *(int(value) for value in values if value.isdecimal() and int(value))]
 

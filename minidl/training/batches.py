@@ -1,7 +1,5 @@
 """How an epoch is dealt into batches. Each kind yields runs of equal batches, as row numbers (steps, size)."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterator
 

@@ -171,7 +171,7 @@ class Checkpoint(Monitor):
                 self._rival = model._open(self.path)
             except NotHereError as error:
                 raise ValueError(f"Checkpoint will not replace a model that may be better. {error}") from None
-            except (FileNotFoundError, ValueError):
+            except FileNotFoundError, ValueError:
                 self._rival = None
 
     def _begin(self, model: Trainee, score: Score) -> None:

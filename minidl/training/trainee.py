@@ -1,7 +1,5 @@
 """A model as the epoch loop and the callbacks know it."""
 
-from __future__ import annotations
-
 import os
 from abc import ABC, abstractmethod
 

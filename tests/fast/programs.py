@@ -219,7 +219,7 @@ def valid_steps(program, inputs, is_fine):
     for step in program:
         try:
             arrays = run([*kept, step], [x.copy() for x in inputs])
-        except (ValueError, TypeError, IndexError, ZeroDivisionError, RuntimeWarning):
+        except ValueError, TypeError, IndexError, ZeroDivisionError, RuntimeWarning:
             continue
         if all(
             x.size < 20_000 and x.ndim < 6 and x.dtype.itemsize + 3 * (x.dtype == bool) >= 4 and is_fine(x)

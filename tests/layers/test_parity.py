@@ -216,7 +216,7 @@ def margins(length, size, stride, padding):
 def padded(x, layer, value=0.0):
     """Channels first, and with margins."""
     paddings = layer.padding if isinstance(layer.padding, tuple) else [layer.padding] * 2
-    rows, columns = map(margins, x.shape[1:3], layer.size, layer.stride, paddings)
+    rows, columns = map(margins, x.shape[1:3], layer.size, layer.stride, paddings, strict=True)
     return F.pad(x.movedim(-1, 1), columns + rows, value=value)
 
 

@@ -79,7 +79,7 @@ def test_a_wrong_index_behind_select_is_refused_before_training(backend, index):
     before, x[2, 0] = model.get_weights(), index
     with pytest.raises(ValueError, match=f"0 to 3, but got {index}.*count"):
         model.fit(x, np.zeros(3), batch_size=1, shuffle=False, verbose=False)
-    assert all(map(np.array_equal, model.get_weights(), before))
+    assert all(map(np.array_equal, model.get_weights(), before, strict=True))
     with pytest.raises(ValueError, match="0 to 3"):
         siamese().predict([[[1, 2], [1, index]]])
 

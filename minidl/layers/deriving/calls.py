@@ -1,7 +1,5 @@
 """One call of a layer that has no `backward`: its `forward` runs on boxes, and the tape is read backwards."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any

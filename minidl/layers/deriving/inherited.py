@@ -3,8 +3,6 @@
 Its code then sees plain arrays and may do anything with them. Any other such subclass gets a derived `backward`.
 """
 
-from __future__ import annotations
-
 import copy
 import operator
 from typing import Any
@@ -29,7 +27,7 @@ class _Witness(Call):
             return
         if len(self.calls) == 1:
             (seen, values), now = self.calls[0], self._arrays(layer, x, self.y)
-            if all(map(operator.is_, seen, now)) and np.array_equal(values, self.y, equal_nan=True):
+            if all(map(operator.is_, seen, now, strict=False)) and np.array_equal(values, self.y, equal_nan=True):
                 self.manner = "passes"
         elif not self.calls and any(contents.get(name) is not value for name, value in vars(ctx).items()):
             self.manner = "fills"

@@ -1,7 +1,5 @@
 """Layers that a `forward` calls as `layer(x, ctx)`, and building them."""
 
-from __future__ import annotations
-
 import copy
 from typing import Any
 

@@ -1,9 +1,7 @@
 """Which `backward` serves a layer: its own, one that is derived from its `forward`, or one that it inherits."""
 
-from __future__ import annotations
-
 import functools
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -12,10 +10,8 @@ from minidl.layers.deriving import inherited, inner
 from minidl.layers.deriving.calls import Call, Pass, RecordedCall, current, within
 from minidl.support import is_ours, substituted
 
-Method = TypeVar("Method", bound=Pass)
 
-
-def missing(method: Method) -> Method:
+def missing[Method: Pass](method: Method) -> Method:
     """Mark a method of `Layer` that does nothing but say that there is none."""
     method.is_missing = True  # type: ignore[attr-defined]
     return method
