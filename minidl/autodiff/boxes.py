@@ -208,6 +208,8 @@ class Box(NDArrayOperatorsMixin):
         return self
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function not in OPERATIONS and hasattr(function, "numpy_form"):
+            return NotImplemented  # so this primitive of `minidl.ops` runs its NumPy form on the boxes
         return _operation(function)(*args, **kwargs)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **options: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from minidl.ops.forms import dispatch
+from minidl.ops.forms import run_primitives_with
 from minidl.support import notify
 
 OLDEST_NUMBA = (0, 68)
@@ -79,7 +79,9 @@ def compiled(dtype: np.dtype) -> bool:
     return dtype == np.float32 and backend() == "numba"
 
 
-@dispatch.register
 def _on_arrays(x: np.ndarray, numpy_form: Callable[..., Any], *args: Any) -> Any:
     """Even a model that cannot be recorded gets the compiled convolutions, pools and look-ups."""
     return recorder().run_primitive(x, numpy_form, *args) if compiled(x.dtype) and x.size else numpy_form(x, *args)
+
+
+run_primitives_with(_on_arrays)

@@ -11,9 +11,7 @@ from minidl.engine.chunks import Draws, Lanes, Results
 from minidl.engine.data import Data
 from minidl.engine.plan import Plan
 from minidl.engine.step import Work, training_step
-from minidl.fast import TraceError, primitives
-from minidl.fast.symbols import PerStep, Symbol
-from minidl.fast.tape import Tape
+from minidl.fast import PerStep, Symbol, Tape, TraceError, gather
 from minidl.layers import Context, Parameter
 from minidl.optimizers import Optimizer
 from minidl.optimizers.packing import Pack
@@ -107,7 +105,7 @@ class _SymbolicBatch:
 
     def _arrays(self, chunk: slice) -> list[Any]:
         x, targets = (
-            primitives.gather(source, numbers[chunk], (chunk.stop - chunk.start, *shape))
+            gather(source, numbers[chunk], (chunk.stop - chunk.start, *shape))
             for (source, shape), numbers in zip(self.sources, self.numbers, strict=True)
         )
         return [x, targets, self.shares[chunk]]

@@ -7,7 +7,9 @@ shorten it, and `merging` joins its element-wise operations into `formulas`, eac
 `pointers` and `vectors`). `encoding` turns the calls into words, which `machine` replays.
 """
 
+from minidl.fast.primitives import gather
 from minidl.fast.recording import run_primitive
-from minidl.fast.symbols import TraceError
+from minidl.fast.symbols import PerStep, Symbol, TraceError
+from minidl.fast.tape import Tape
 
-__all__ = ["TraceError", "run_primitive"]
+__all__ = ["PerStep", "Symbol", "Tape", "TraceError", "gather", "run_primitive"]

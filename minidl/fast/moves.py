@@ -50,7 +50,8 @@ def look_up(
 ) -> None:
     """`out = x[indices]` or, if it `adds`, `out[indices] += x`, where the table has this many `rows`."""
     for i in range(*pointers.share(count, count if adds else 1, part, parts)):  # one thread adds, as indices repeat
-        row = min(max(int(indices[i]), 0), rows - 1) * length
+        index = indices[i] if indices[i] > 0 else 0.0  # clamped as a float, since NaN and inf have no int
+        row = (int(index) if index < rows else rows - 1) * length
         if adds:
             _add_run(at(out, row), at(x, i * length), length)
         else:

@@ -7,24 +7,25 @@ from typing import Any
 import numpy as np
 
 from minidl.fast import primitives
-from minidl.fast.symbols import Symbol
+from minidl.fast.symbols import RULES, Symbol, tape_of
 from minidl.fast.tape import Tape
-from minidl.ops.forms import dispatch
+from minidl.ops.forms import Primitive
 from minidl.support.arguments import Shape
 
 KEPT_TAPES = 48
 
 
-@dispatch.register
-def _record_primitive(x: Symbol, numpy_form: Callable[..., Any], *others: Any) -> Any:
-    arguments = [x.tape.symbol(each) if isinstance(each, np.ndarray | Symbol) else each for each in others]
-    return getattr(primitives, numpy_form.__name__)(x, *arguments)
+def _record_primitive(name: str, *args: Any) -> Any:
+    tape = tape_of(*args)
+    arguments = [tape.symbol(each) if isinstance(each, np.ndarray | Symbol) else each for each in args]
+    return getattr(primitives, name)(*arguments)
+
+
+RULES[Primitive] = _record_primitive
 
 
 def run_primitive(x: np.ndarray, numpy_form: Callable[..., Any], *others: Any) -> Any:
-    """Run the compiled form of a primitive now, unless `x` is only a constant that meets a symbol."""
-    if symbols := [each for each in others if isinstance(each, Symbol)]:
-        return _record_primitive(symbols[0].tape.symbol(x), numpy_form, *others)
+    """Run the compiled form of a primitive now."""
     name, arguments = numpy_form.__name__, (x, *others)
     arrays = [np.require(each, np.float32, ["C", "A"]) for each in arguments if isinstance(each, np.ndarray)]
     described = [(True, each.shape) if isinstance(each, np.ndarray) else (False, each) for each in arguments]

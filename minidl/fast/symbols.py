@@ -15,6 +15,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from minidl.fast import moves
 from minidl.fast.memory import FLOAT, Place, layout, offsets
+from minidl.ops.forms import Primitive
 from minidl.support.arguments import Shape
 
 if TYPE_CHECKING:
@@ -114,6 +115,8 @@ class Symbol(_Unknown):
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if not all(issubclass(kind, np.ndarray | Symbol) for kind in types):
             return NotImplemented
+        if isinstance(function, Primitive):
+            return RULES[Primitive](function.__name__, *args)
         return _follow(function, f"np.{function.__name__}", args, kwargs)
 
     def __getattr__(self, name: str) -> Any:

@@ -18,9 +18,8 @@ from minidl.fast.merging import merge_formulas
 from minidl.fast.sharing import Sharing
 from minidl.fast.symbols import PerStep, Symbol, TraceError, held_as
 from minidl.support.arguments import Shape
+from minidl.support.lanes import dealt
 from minidl.support.threads import with_helpers
-
-MOST_LANES = 8
 
 
 class Tape:
@@ -177,11 +176,12 @@ class Tape:
         If a `total` has a shape, `work` gets one more array to add to. The result is the sum of the lanes' own.
         """
         starts, outer = range(0, len(rows[0]), size), self.lane
-        totals: Any = self.new((min(len(starts), MOST_LANES), *total))
+        lanes = dealt(starts)
+        totals: Any = self.new((len(lanes), *total))
         totals[...] = 0
         for lane, own in enumerate(totals):
             self.lane = lane if outer is None and len(starts) > 1 else outer
-            for start in starts[lane::MOST_LANES]:
+            for start in lanes[lane]:
                 arrays = [*(each[start : start + size] for each in rows), *others, *([own] if own.size else [])]
                 if len(starts) == 1:
                     work(*arrays)

@@ -1,16 +1,45 @@
-"""How a primitive finds its other forms: by the type of its first argument."""
+"""How a primitive finds its other forms: those of stand-ins for arrays, and the compiled one."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, ClassVar, cast
+
+import numpy as np
+
+_PLAIN = np.ndarray.__array_function__
 
 
-@functools.singledispatch
-def dispatch(x: Any, numpy_form: Callable[..., Any], *args: Any) -> Any:
-    """Run a primitive on `x`. Whoever has another form for some kind of array registers that kind."""
-    return numpy_form(x, *args)
+class Primitive:
+    """A function that, like NumPy's own, is first offered to the `__array_function__` of each stand-in that it meets.
+
+    If they all return `NotImplemented`, its NumPy form runs on them.
+    """
+
+    __name__: str
+    #: Called as `on_arrays(x, numpy_form, *others)` when there is no stand-in.
+    on_arrays: ClassVar[Callable[..., Any]] = lambda x, numpy_form, *others: numpy_form(x, *others)
+
+    def __init__(self, numpy_form: Callable[..., Any]) -> None:
+        self.numpy_form = numpy_form
+        functools.update_wrapper(self, numpy_form)
+
+    def __call__(self, *args: Any) -> Any:
+        stand_ins = [each for each in args if getattr(type(each), "__array_function__", _PLAIN) is not _PLAIN]
+        if not stand_ins:
+            return Primitive.on_arrays(args[0], self.numpy_form, *args[1:])
+        one_of_each = {type(each): each for each in stand_ins}
+        for each in one_of_each.values():
+            result = each.__array_function__(self, tuple(one_of_each), args, {})
+            if result is not NotImplemented:
+                return result
+        return self.numpy_form(*args)
 
 
 def primitive[Function: Callable[..., Any]](numpy_form: Function) -> Function:
     """Mark a function that may have other forms of the same name."""
-    return cast(Function, functools.wraps(numpy_form)(lambda x, *args: dispatch(x, numpy_form, *args)))
+    return cast(Function, Primitive(numpy_form))
+
+
+def run_primitives_with(on_arrays: Callable[..., Any]) -> None:
+    """From now on, a primitive that meets only plain arrays calls `on_arrays(x, numpy_form, *others)`."""
+    Primitive.on_arrays = on_arrays

@@ -12,7 +12,7 @@ from minidl import ops
 
 pytest.importorskip("minidl.fast", exc_type=ImportError)
 
-from minidl.fast import memory, primitives, winograd
+from minidl.fast import memory, primitives, run_primitive, winograd
 from minidl.fast.sharing import Sharing
 from minidl.fast.symbols import Symbol
 from minidl.fast.tape import Tape
@@ -319,3 +319,12 @@ def test_a_large_window_keeps_its_infinity():
     x = random(0, 1, 40, 40, 3)
     x[0, 3, 3] = np.inf, -np.inf, 0
     assert_agrees(lambda x: ops.avg_pool(x, (40, 40), (1, 1)), x)
+
+
+def test_a_look_up_stays_within_its_table_whatever_the_index():
+    table = np.arange(6, dtype=np.float32).reshape(3, 2)
+    indices = np.array([np.nan, -np.inf, -1e30, -1, 1.5, 3, 1e30, np.inf], np.float32)
+    taken = run_primitive(table, ops.take_rows, indices)
+    np.testing.assert_array_equal(taken, table[[0, 0, 0, 0, 1, 2, 2, 2]])
+    added = run_primitive(np.zeros_like(table), ops.add_to_rows, indices, np.ones_like(taken))
+    np.testing.assert_array_equal(added, [[4, 4], [1, 1], [3, 3]])
