@@ -41,11 +41,12 @@ def export(model: Any, path: str | os.PathLike[str]) -> None:
         ValueError: The model is not built, has a layer of your own, or has over 2 GB of weights.
 
     Examples:
-        >>> import numpy as np, onnxruntime
+        >>> import numpy as np
+        >>> from onnx.reference import ReferenceEvaluator  # or onnxruntime.InferenceSession, which is far quicker
         >>> from minidl import Dense, Sequential, Softmax
         >>> from minidl.onnx import export
         >>> export(Sequential([Dense(3), Softmax()], input_shape=(4,)), "model.onnx")
-        >>> session = onnxruntime.InferenceSession("model.onnx")
+        >>> session = ReferenceEvaluator("model.onnx")
         >>> session.run(["y"], {"x": np.ones((7, 4), np.float32)})[0].shape
         (7, 3)
     """

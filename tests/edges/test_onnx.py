@@ -33,7 +33,7 @@ from minidl import (
 )
 
 onnx = pytest.importorskip("onnx")
-onnxruntime = pytest.importorskip("onnxruntime")
+runner = pytest.importorskip("edges.onnx_runner")
 export = pytest.importorskip("minidl.onnx").export
 
 LAYERS = [
@@ -74,26 +74,26 @@ def scrambled(layers, shape, dtype="float32"):
     return model
 
 
-def session_for(model, folder):
+def exported(model, folder):
     export(model, folder / "model.onnx")
     onnx.checker.check_model(folder / "model.onnx", full_check=True)
-    return onnxruntime.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
+    return folder / "model.onnx"
 
 
 def assert_matches(model, folder, *batches):
     """On these batches, or else on random ones: of the shape that it was built for, and with longer free axes."""
-    session, rng = session_for(model, folder), np.random.default_rng(1)
-    declared = session.get_inputs()[0]
-    longer = [size + isinstance(name, str) for size, name in zip(model.input_shape, declared.shape[1:], strict=True)]
+    path, rng = exported(model, folder), np.random.default_rng(1)
+    dtype, declared = runner.declared_input(path)
+    longer = [size + isinstance(name, str) for size, name in zip(model.input_shape, declared[1:], strict=True)]
     for x in batches or [
         rng.integers(0, 9, shape) if model.takes_indices else rng.normal(0, 2, shape)
         for shape in [(1, *model.input_shape), (7, *(longer if takes(model, longer) else model.input_shape))]
     ]:
-        x = np.asarray(x, np.int64 if declared.type == "tensor(int64)" else np.float32)
-        (found,), expected = session.run(["y"], {"x": x}), model.predict(x)
+        x = np.asarray(x, dtype)
+        found, expected = runner.run(path, x), model.predict(x)
         assert (found.shape, found.dtype) == (expected.shape, np.float32)
         np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5 * max(1, np.abs(expected).max() / 4))
-    return declared
+    return dtype, declared
 
 
 def takes(model, shape):
@@ -144,7 +144,7 @@ def test_sequence_models_match_at_any_length_and_with_any_padding(tmp_path, laye
     model = fitted([Embedding(9, 4, padding=padding), *layers], (8,), rng) or reject()
     batches = [indices_for(model, (6, steps), rng) for steps in (8, 9, 13, 1) if takes(model, [steps])]
     declared = assert_matches(model, tmp_path, *batches, np.zeros((1, 8)))
-    assert (declared.type, declared.shape) == ("tensor(int64)", ["batch", "axis_1"])
+    assert declared == (np.int64, ["batch", "axis_1"])
 
 
 @pytest.mark.parametrize("axis", [1, -1])
@@ -164,26 +164,26 @@ def test_a_recurrent_layer_is_one_operator(kind, tmp_path):
 def test_the_input_is_int64_only_if_it_is_all_indices_and_fixed_only_where_the_weights_fix_it(tmp_path):
     text = Sequential([Embedding(9, 4, padding=0), minidl.GRU(3)])
     pair = scrambled([Parallel([[Select(i, axis=1), text] for i in (0, 1)], merge="multiply")], (2, 5))
-    assert assert_matches(pair, tmp_path, [[[1, 2, 0], [0, 0, 8]]]).type == "tensor(int64)"
+    assert assert_matches(pair, tmp_path, [[[1, 2, 0], [0, 0, 8]]])[0] == np.int64
     table = scrambled([Parallel([[Select(0), Embedding(9, 2)], Select(slice(1, None))]), Dense(1)], (3,))
     declared = assert_matches(table, tmp_path, [[8, 0.5, -1.5]])
-    assert (declared.type, declared.shape) == ("tensor(float)", ["batch", 3])
-    assert assert_matches(scrambled(convolutional(), (11, 9, 2)), tmp_path).shape == ["batch", "axis_1", "axis_2", 2]
-    assert assert_matches(scrambled([MaxPool2D(), Flatten(), Dense(1)], (6, 6, 1)), tmp_path).shape[1:] == [6, 6, 1]
+    assert declared == (np.float32, ["batch", 3])
+    assert assert_matches(scrambled(convolutional(), (11, 9, 2)), tmp_path)[1] == ["batch", "axis_1", "axis_2", 2]
+    assert assert_matches(scrambled([MaxPool2D(), Flatten(), Dense(1)], (6, 6, 1)), tmp_path)[1] == ["batch", 6, 6, 1]
 
 
 def test_unix_times_keep_their_digits_inside_a_branch(tmp_path):
     x = np.array([[3, 1.7e9], [5, 1.7e9 + 60], [0, 1.7e9 + 7]])
     branches = [[Select(0), Embedding(9, 2)], [Select([1]), Standardize().adapt(x[:, 1:]), Tanh()]]
     model = Sequential([Parallel(branches), Dense(1)], input_shape=2, dtype="float64")
-    np.testing.assert_allclose(session_for(model, tmp_path).run(None, {"x": x})[0], model.predict(x), atol=1e-6)
+    np.testing.assert_allclose(runner.run(exported(model, tmp_path), x), model.predict(x), atol=1e-6)
 
 
 @pytest.mark.parametrize("row", [[1, 0, 2], [1, 2, 3, 4]], ids=["padding in the middle", "longer than the positions"])
 def test_a_sequence_that_predict_refuses_is_an_error(row, tmp_path):
-    session = session_for(scrambled([Embedding(9, 2, padding=0), minidl.PositionEmbedding(3)], (3,)), tmp_path)
-    with pytest.raises(Exception, match="out of data bounds"):
-        session.run(None, {"x": np.array([row])})
+    path = exported(scrambled([Embedding(9, 2, padding=0), minidl.PositionEmbedding(3)], (3,)), tmp_path)
+    with pytest.raises(Exception, match="out of (data )?bounds"):
+        runner.run(path, np.array([row]))
 
 
 def convolutional():
@@ -221,15 +221,15 @@ def test_column_names_are_kept(tmp_path):
     table = pytest.importorskip("pandas").DataFrame({"größe": [1.0, 2.0], "age": [3.0, 5.0]})
     model = Sequential([Standardize(), Dense(1)], loss=minidl.MeanSquaredError(), optimizer=minidl.SGD(0.1))
     model.fit(table, [0, 1], verbose=False)
-    metadata = session_for(model, tmp_path).get_modelmeta().custom_metadata_map
+    metadata = runner.metadata(exported(model, tmp_path))
     assert json.loads(metadata["columns"]) == ["größe", "age"]
 
 
 @pytest.mark.parametrize("index", [-1, 9])
 def test_an_index_outside_the_table_is_an_error_as_in_predict(index, tmp_path):
-    session = session_for(scrambled([Embedding(9, 2)], (1,)), tmp_path)
-    with pytest.raises(Exception, match="out of data bounds"):
-        session.run(None, {"x": np.array([[index]])})
+    path = exported(scrambled([Embedding(9, 2)], (1,)), tmp_path)
+    with pytest.raises(Exception, match="out of (data )?bounds"):
+        runner.run(path, np.array([[index]]))
 
 
 class Cube(Layer):
@@ -294,7 +294,7 @@ TIMES = 1_700_000_050 + np.arange(300.0)[:, None]
 def test_unix_times_go_in_as_float64_and_keep_their_digits(tmp_path, before, dtype):
     layers = [*before, Sequential([Standardize().adapt(TIMES)], dtype=dtype), Dense(3), minidl.LeakyReLU()]
     model = Sequential(layers, input_shape=1, dtype=dtype, seed=0)
-    (found,) = session_for(model, tmp_path).run(["y"], {"x": TIMES})
+    found = runner.run(exported(model, tmp_path), TIMES)
     assert found.dtype == np.float32 and len(np.unique(found[:, 0])) == len(TIMES)
     np.testing.assert_allclose(found, model.predict(TIMES), atol=1e-5)
 
@@ -306,11 +306,11 @@ def test_a_classifier_exports_with_its_scaling_and_labels(tmp_path):
     with pytest.raises(ValueError, match="Call fit first"):
         export(classifier, tmp_path / "model.onnx")
     classifier.fit(wine.data, wine.target_names[wine.target])
-    for exported in (classifier.model_, classifier):
-        session = session_for(exported, tmp_path)
-        (found,) = session.run(["y"], {"x": wine.data.to_numpy(np.float32)})
+    for model in (classifier.model_, classifier):
+        path = exported(model, tmp_path)
+        found = runner.run(path, wine.data.to_numpy(np.float32))
         np.testing.assert_allclose(found, classifier.predict_proba(wine.data), atol=1e-5)
-    names = {key: json.loads(value) for key, value in session.get_modelmeta().custom_metadata_map.items()}
+    names = {key: json.loads(value) for key, value in runner.metadata(path).items()}
     assert names == {"columns": wine.feature_names, "classes": list(wine.target_names)}
 
 
@@ -318,7 +318,7 @@ def test_a_classifier_exports_with_its_scaling_and_labels(tmp_path):
 @pytest.mark.parametrize("y", [TIMES, 3 * (TIMES - TIMES[0])], ids=["to times", "to small numbers"])
 def test_a_regressor_exports_in_the_units_of_its_targets(tmp_path, x, y):
     regressor = pytest.importorskip("minidl.sklearn").Regressor(epochs=30, random_state=0).fit(x, y)
-    (found,) = session_for(regressor, tmp_path).run(["y"], {"x": x})
+    found = runner.run(exported(regressor, tmp_path), x)
     np.testing.assert_allclose(found, regressor.predict(x), rtol=0, atol=1e-2)
     assert abs(found - y).mean() < y.std() / 10
 
