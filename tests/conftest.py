@@ -2,15 +2,10 @@ import os
 import sys
 from pathlib import Path
 
+import fixtures.sampling  # noqa: F401 (it sets the profiles of Hypothesis)
 import pytest
-from hypothesis import HealthCheck, settings
 
 from minidl.engine.backend import check_numba
-
-settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
 
 try:
     check_numba()

@@ -7,7 +7,8 @@ from unittest import mock
 import numpy as np
 import pytest
 from fixtures.models import fit, snapshot, table, weights
-from hypothesis import given, settings
+from fixtures.sampling import examples
+from hypothesis import given
 from hypothesis import strategies as st
 
 import minidl as md
@@ -116,7 +117,7 @@ class Session:
         self.model = self.model.copy()
 
 
-@settings(max_examples=int(os.environ.get("MINIDL_TEST_EXAMPLES", "60")))
+@examples(60)
 @given(st.lists(CALLS, min_size=6, max_size=14))
 def test_any_sequence_of_calls(tmp_path_factory, calls):
     outputs = []

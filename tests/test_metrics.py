@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from fixtures.sampling import examples
+from hypothesis import given
 from hypothesis import strategies as st
 from strategies import SEEDS
 
@@ -23,7 +24,7 @@ def assert_same_scores(reference, ours, theirs, average):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:sklearn")
-@settings(max_examples=60)
+@examples(60)
 @given(seed=SEEDS, rows=st.integers(1, 30), classes=st.integers(2, 6), one_hot=st.booleans())
 def test_scores_for_each_class(reference, seed, rows, classes, one_hot):
     rng = np.random.default_rng(seed)
@@ -52,7 +53,7 @@ def test_several_labels_a_row(reference):
         assert_same_scores(reference, (true > 0.6, predicted), (true > 0.6, chances > 0.5), "macro")
 
 
-@settings(max_examples=30)
+@examples(30)
 @given(seed=SEEDS, rows=st.integers(2, 30), outputs=st.integers(1, 3), mean=st.sampled_from([0, 1e6]))
 def test_r2(reference, seed, rows, outputs, mean):
     true, error = np.random.default_rng(seed).standard_normal((2, rows, outputs))

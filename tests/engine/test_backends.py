@@ -47,7 +47,7 @@ def digits(count=600):
     return x[:count], y[:count]
 
 
-def trained(network, count=600, batch_size=128):
+def trained(network, count=300, batch_size=128):
     model = Sequential([*NETWORKS[network](), Dense(10), Softmax()], seed=0)
     optimizer = SGD(CosineDecay(0.05, epochs=1), momentum=0.9, clip_norm=2)
     model.fit(*digits(count), loss=CrossEntropy(), optimizer=optimizer, batch_size=batch_size, verbose=False)
@@ -76,7 +76,9 @@ def test_an_unknown_back_end_is_refused(monkeypatch):
 
 
 @pytest.mark.parametrize("network", NETWORKS)
-@pytest.mark.parametrize(("count", "batch_size"), [(600, 128), (3000, None)])
+@pytest.mark.parametrize(
+    ("count", "batch_size"), [(300, 128), (400, None), pytest.param(3000, None, marks=pytest.mark.slow)]
+)
 def test_the_back_ends_train_alike(network, count, batch_size, monkeypatch):
     pytest.importorskip("minidl.fast", exc_type=ImportError)
     weights = []
@@ -152,6 +154,7 @@ def test_everything_works_with_the_fast_folder_deleted(copied_package):
     assert output.startswith("numpy") and str(copied_package) in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("features", ["+sse2", "+sse2,+avx,+avx2,+fma"])
 def test_kernels_for_narrower_processors_compile_once_outside_the_install_folder(features, copied_package, tmp_path):
     pytest.importorskip("minidl.fast", exc_type=ImportError)

@@ -17,7 +17,7 @@ def pd():
     return pytest.importorskip("pandas")
 
 
-@pytest.mark.parametrize("batch_size", [1, 16, 128, None])
+@pytest.mark.parametrize("batch_size", [pytest.param(1, marks=pytest.mark.slow), 4, 16, 128, None])
 def test_class_weights_count_the_same_at_every_batch_size(batch_size):
     x, y = np.zeros((2000, 1)), np.arange(2000) % 100 == 0
     model = md.Sequential([md.Dense(2), md.Softmax()], seed=0, loss=md.CrossEntropy(class_weight={1: 99}))

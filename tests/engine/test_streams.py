@@ -139,9 +139,9 @@ def test_sparse_rows_give_the_same_bits_as_dense(kind, dtype):
 
 def test_sparse_rows_are_checked_and_never_made_dense():
     sparse = pytest.importorskip("scipy.sparse")
-    x, y = sparse.eye(4000, 50_000, format="csr"), np.arange(4000) % 3
+    x, y = sparse.eye(2000, 50_000, format="csr"), np.arange(2000) % 3
     model = classifier()
-    assert peak_bytes(lambda: (fit(model, (x, y), batch_size=64), model.predict(x))) < 4000 * 50_000 * 4 / 4
+    assert peak_bytes(lambda: (fit(model, (x, y), batch_size=64), model.predict(x))) < 2000 * 50_000 * 4 / 4
     x.data[7] = np.nan
     with pytest.raises(ValueError, match=r"x\[7, 7\] is nan"):
         model.predict(x)

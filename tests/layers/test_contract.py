@@ -6,7 +6,8 @@ is then held against float64 on each back end.
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from fixtures.sampling import examples
+from hypothesis import given
 from hypothesis import strategies as st
 from strategies import (
     LAYERS,
@@ -93,33 +94,33 @@ def test_every_layer_and_loss_without_a_subclass_is_under_contract():
 
 
 @each_layer
-@settings(max_examples=20)
+@examples(20)
 @given(data=st.data())
 def test_layer_matches_central_differences(cls, data):
     prove(data.draw(cases_of(cls)))
 
 
 @each_layer
-@settings(max_examples=20)
+@examples(20)
 @given(data=st.data())
 def test_layer_in_float32(cls, backend, data):
     hold_open_loop_against_float64(data.draw(cases_of(cls)))
 
 
 @each_layer
-@settings(max_examples=8)
+@examples(8)
 @given(data=st.data())
 def test_layer_inside_a_model(cls, backend, data):
     hold_sandwich_against_open_loop(data.draw(cases_of(cls, ties=False)))
 
 
-@settings(max_examples=30)
+@examples(30)
 @given(cases(STACKS))
 def test_stack_matches_central_differences(case):
     prove(case)
 
 
-@settings(max_examples=20)
+@examples(20)
 @given(case=cases(STACKS, ties=False))
 def test_stack_inside_a_model(backend, case):
     hold_sandwich_against_open_loop(case)
@@ -165,7 +166,7 @@ def test_batch_large_enough_to_be_split(backend):
 
 
 @each_loss
-@settings(max_examples=25)
+@examples(25)
 @given(data=st.data())
 def test_loss_matches_central_differences_and_keeps_dtype(cls, data):
     loss, head, scores, targets, weights = data.draw(loss_cases(cls))
@@ -182,7 +183,7 @@ def test_loss_matches_central_differences_and_keeps_dtype(cls, data):
 
 
 @each_loss
-@settings(max_examples=20)
+@examples(20)
 @given(data=st.data())
 def test_loss_inside_a_model(cls, backend, data):
     loss, head, x, targets, weights = data.draw(loss_cases(cls))

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from fixtures.models import Sample
-from hypothesis import given, settings
+from fixtures.sampling import examples
+from hypothesis import given
 from hypothesis import strategies as st
 from strategies import LAYERS, LOSSES, assert_close, both_passes, cases_of, loss_cases
 
@@ -38,7 +39,7 @@ def fitted(layers, x=X, y=Y, **options):
 
 
 @pytest.mark.parametrize("cls", [each for each in LAYERS if each.__name__ in PLAIN.split()])
-@settings(max_examples=10)
+@examples(10)
 @given(data=st.data())
 def test_derived_equals_written_for_layers(cls, data):
     case = data.draw(cases_of(cls, ties=False))
@@ -60,7 +61,7 @@ def test_derived_equals_written_for_batch_statistics():
 
 
 @pytest.mark.parametrize("cls", LOSSES)
-@settings(max_examples=10)
+@examples(10)
 @given(data=st.data())
 def test_derived_equals_written_for_losses(cls, data):
     loss, head, scores, targets, weights = data.draw(loss_cases(cls))

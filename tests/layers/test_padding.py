@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, reject, settings
+from fixtures.sampling import examples
+from hypothesis import given, reject
 from strategies import SEEDS, assert_close, fitted, in_float32, sequence_stacks
 
 import minidl as md
@@ -62,7 +63,7 @@ def assert_as_if_unpadded(model, x, tolerance=1e-10, exact=None):
     assert_close([model.predict(x), *model.gradients(x, y, loss=QuadraticCost())], expected, tolerance)
 
 
-@settings(max_examples=60)
+@examples(60)
 @given(layers=sequence_stacks(summarised=True), seed=SEEDS)
 def test_padding_changes_no_output_or_gradient(backend, layers, seed):
     rng = np.random.default_rng(seed)
@@ -73,7 +74,7 @@ def test_padding_changes_no_output_or_gradient(backend, layers, seed):
     assert_as_if_unpadded(in_float32(model), x, 1e-4, exact=model)
 
 
-@settings(max_examples=30)
+@examples(30)
 @given(layers=sequence_stacks(keeps_steps=True), seed=SEEDS)
 def test_each_real_step_keeps_its_place_and_its_output(layers, seed):
     rng = np.random.default_rng(seed)
@@ -82,7 +83,7 @@ def test_each_real_step_keeps_its_place_and_its_output(layers, seed):
         assert_close([outputs[row > 0]], model.predict(row[row > 0][None]), 1e-10)
 
 
-@settings(max_examples=8)
+@examples(8)
 @given(layers=sequence_stacks(), seed=SEEDS)
 def test_gradients_are_right_at_padded_steps_too(layers, seed):
     rng = np.random.default_rng(seed)
@@ -90,7 +91,7 @@ def test_gradients_are_right_at_padded_steps_too(layers, seed):
     md.check_gradients(model, [*padded_rows(rng, 2), np.zeros(STEPS)], seed=seed)
 
 
-@settings(max_examples=30)
+@examples(30)
 @given(layers=sequence_stacks(causal=True), seed=SEEDS)
 def test_a_causal_model_never_depends_on_later_steps(backend, layers, seed):
     rng = np.random.default_rng(seed)

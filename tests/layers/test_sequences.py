@@ -6,7 +6,8 @@ import io
 import numpy as np
 import pytest
 from fixtures.memory import peak_bytes
-from hypothesis import assume, given, settings
+from fixtures.sampling import examples
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from strategies import LAYERS, cases_of, in_float32, sandwiched
 
@@ -137,7 +138,7 @@ def test_a_transposed_convolution_is_not_cropped_for_as_if_it_were_a_convolution
 
 
 @pytest.mark.parametrize("cls", LAYERS)
-@settings(max_examples=5)
+@examples(5)
 @given(data=st.data())
 def test_a_layer_comes_back_from_a_file_with_any_settings(cls, tmp_path, data):
     case = data.draw(cases_of(cls))
@@ -186,7 +187,7 @@ def assert_compiled(model, x):
 
 @pytest.mark.parametrize("backend", ["numba"], indirect=True)
 @pytest.mark.parametrize("cls", sorted(set(LAYERS) - {md.Standardize}, key=str))
-@settings(max_examples=4)
+@examples(4)
 @given(data=st.data())
 def test_every_layer_is_compiled(cls, backend, data):
     case = sandwiched(data.draw(cases_of(cls)))

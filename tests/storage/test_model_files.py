@@ -16,7 +16,8 @@ import pytest
 import safetensors.numpy
 from fixtures.memory import traced
 from fixtures.models import classifier, snapshot
-from hypothesis import given, settings
+from fixtures.sampling import examples
+from hypothesis import given
 from hypothesis import strategies as st
 
 import minidl as md
@@ -54,7 +55,7 @@ def test_a_file_cut_short_is_refused(opened, length):
         opened(CONTENT[:length])
 
 
-@settings(max_examples=400)
+@examples(400)
 @given(st.randoms(use_true_random=True))
 def test_a_flipped_bit_is_refused(opened, random):
     content = bytearray(CONTENT)
@@ -72,7 +73,7 @@ def places(value):
 ODD = [None, True, 0, -1, 1, 7, 10**9, 10**400, 0.5, 1e308, "", "same", "Adam", [], [[]], {}, {"same": 0}]
 
 
-@settings(max_examples=400)
+@examples(400)
 @given(st.randoms(use_true_random=True))
 def test_a_changed_description_is_refused_or_works(opened, monkeypatch, random):
     monkeypatch.setenv("MINIDL_BACKEND", "numpy")

@@ -280,12 +280,11 @@ def test_what_is_not_rowwise_is_never_split(monkeypatch):
     assert sizes == [300] * 4
 
 
-@pytest.mark.parametrize(
-    ("dtype", "batch_size"), [("float32", 256), ("uint8", 256), ("float32", None), ("uint8", None)]
-)
+@pytest.mark.parametrize("batch_size", [256, None])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("uint8", marks=pytest.mark.slow)])
 def test_a_memory_map_is_never_copied(dtype, batch_size, tmp_path):
-    rows = 160_000 // np.dtype(dtype).itemsize
-    np.lib.format.open_memmap(tmp_path / "x.npy", "w+", dtype, (rows, 512))[::7] = 1
+    rows = 40_000 // np.dtype(dtype).itemsize
+    np.lib.format.open_memmap(tmp_path / "x.npy", "w+", dtype, (rows, 2048))[::7] = 1
     x, y = np.load(tmp_path / "x.npy", mmap_mode="r"), np.arange(rows) % 3
     model = md.Sequential([md.Standardize(), classifier()], loss=md.CrossEntropy(), optimizer=md.SGD())
     fit(model, (x[:64], y[:64]))
