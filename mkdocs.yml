@@ -43,6 +43,7 @@ nav:
       - ONNX and scikit-learn: api/integrations.md
   - Project:
       - Architecture and contributing: architecture.md
+      - Tapes and kernels: kernels.md
       - The model file: file-format.md
       - Changelog: changelog.md
 

@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from minidl.autodiff import functions  # noqa: F401  # fills the table of operations
-from minidl.autodiff.boxes import Box, NotDifferentiable, Tape, stop_gradient
+from minidl.autodiff.boxes import Box, NotDifferentiable, Tape, register, stop_gradient
+from minidl.autodiff.functions import FUNCTIONS
 
 __all__ = ["NotDifferentiable", "grad", "stop_gradient"]
+
+register(FUNCTIONS)
 
 
 def grad(f: Callable[..., Any]) -> Callable[..., Any]:

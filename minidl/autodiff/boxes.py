@@ -9,10 +9,11 @@ from typing import Any, NoReturn, Self
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-Array = Any  # an ndarray, or anything that NumPy's functions treat as one
+from minidl.autodiff.following import Array, follow, method_in
+
 #: `rule(g, y, *inputs)` is one input's gradient, given the gradient `g` of the result `y`.
-Rule = Callable[..., Array]
-#: What runs in place of each NumPy function that meets a box.
+type Rule = Callable[..., Array]
+#: What runs in place of each NumPy function that meets a box. `register` adds to it.
 OPERATIONS: dict[Any, Callable[..., Any]] = {}
 _ages = itertools.count()
 
@@ -26,6 +27,11 @@ def refuse(what: str, fix: str) -> NoReturn:
     raise NotDifferentiable(
         f"{what} would lose the gradient. {fix}; or, if none should flow, use minidl.autodiff.stop_gradient(x)."
     )
+
+
+def register(operations: dict[Any, Callable[..., Any]]) -> None:
+    """From now on, run each of these in place of its function, where that meets a box."""
+    OPERATIONS.update(operations)
 
 
 def stop_gradient(x: Array) -> Array:
@@ -183,10 +189,14 @@ def _spread(g: Array, index: Any, shape: Any) -> Array:
     return Part(index, g).add_to(np.zeros_like(g, shape=shape))
 
 
-def _operation(function: Any) -> Callable[..., Any]:
+def _operate(function: Any, args: Any, options: dict[str, Any]) -> Any:
     if function not in OPERATIONS:
-        refuse(f"The function {function.__name__}, which has no rule,", "Use simpler functions, or write a backward")
-    return OPERATIONS[function]
+        _lacks_rule(f"The function {function.__name__}")
+    return follow(OPERATIONS[function], function, args, options, _lacks_rule)
+
+
+def _lacks_rule(what: str) -> NoReturn:
+    refuse(f"{what}, which has no rule,", "Use simpler functions, or write a backward")
 
 
 class Box(NDArrayOperatorsMixin):
@@ -200,6 +210,8 @@ class Box(NDArrayOperatorsMixin):
     shape, ndim, size, dtype = (
         property(operator.attrgetter(f"value.{name}")) for name in ("shape", "ndim", "size", "dtype")
     )
+    T = property(np.transpose)
+    mT = property(lambda self: np.swapaxes(self, -1, -2))
 
     def checked(self) -> Self:
         """This box, unless NumPy would have changed its values through another view of them."""
@@ -210,15 +222,15 @@ class Box(NDArrayOperatorsMixin):
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function not in OPERATIONS and hasattr(function, "numpy_form"):
             return NotImplemented  # so this primitive of `minidl.ops` runs its NumPy form on the boxes
-        return _operation(function)(*args, **kwargs)
+        return _operate(function, args, kwargs)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **options: Any) -> Any:
         if method != "__call__" and out is None and getattr(ufunc, method) in OPERATIONS:
-            return OPERATIONS[getattr(ufunc, method)](*inputs, **options)
+            return _operate(getattr(ufunc, method), inputs, options)
         if method != "__call__" or options:
             how = f"({', '.join(f'{name}=' for name in options)})" if method == "__call__" else f".{method}"
             refuse(ufunc.__name__ + how, "Use np.where, astype, or a function such as np.sum")
-        y = _operation(ufunc)(*[np.asarray(each) if isinstance(each, (list, tuple)) else each for each in inputs])
+        y = _operate(ufunc, [np.asarray(each) if isinstance(each, (list, tuple)) else each for each in inputs], {})
         if out is None or (isinstance(out[0], Box) and not out[0].ndim):  # += makes a new scalar in NumPy too
             return y
         (target,) = out  # as in `target += x`. The tape needs the old values, so the box moves on to new ones
@@ -233,13 +245,9 @@ class Box(NDArrayOperatorsMixin):
         return target
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(np.ndarray, name):
-            raise AttributeError(f"An array has no attribute {name!r}.")
-        if name in OPERATIONS:  # a method that differs from NumPy's function of that name
-            return OPERATIONS[name](self)
-        if getattr(np, name, None) not in OPERATIONS or name == "sort":
+        if (function := method_in(OPERATIONS, name)) is None:
             refuse(f"An array's .{name}", "Use NumPy's functions on the array itself")
-        return lambda *args, **kwargs: _operation(getattr(np, name))(self, *args, **kwargs)
+        return lambda *args, **options: _operate(function, (self, *args), options)
 
     def __getitem__(self, index: Any) -> Box:
         return OPERATIONS[operator.getitem](self, index if isinstance(index, tuple) else (index,))

@@ -3,13 +3,15 @@
 import functools
 import itertools
 import math
+import numbers
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from minidl.autodiff.boxes import Array, Part, Rule, primitive, refuse
+from minidl.autodiff.boxes import Part, Rule, primitive, refuse
+from minidl.autodiff.following import Array
 
 
 def _finite(y: Array) -> Array:
@@ -17,9 +19,22 @@ def _finite(y: Array) -> Array:
     return np.minimum(y, np.finfo(y.dtype).max)
 
 
+def _nearly_zero(y: Array) -> Array:
+    """Likewise for a root of 0, as in the distance between equal points: its slope divides by this, not by 0."""
+    return np.finfo(y.dtype).tiny ** 0.5
+
+
 def _above_zero(y: Array) -> Array:
-    """Likewise for a root of 0, as in the distance between equal points."""
-    return np.maximum(y, np.finfo(y.dtype).tiny ** 0.5)
+    return np.maximum(y, _nearly_zero(y))
+
+
+def _to_the_base(g: Array, y: Array, a: Array, b: Array) -> Array:
+    lowered = b - 1 + (b == 0)
+    if isinstance(b, numbers.Real) and not 0 < float(b) < 1:
+        return g * b * a**lowered
+    is_root_of_zero = np.logical_and(a == 0, np.logical_and(b > 0, b < 1))
+    power = np.where(is_root_of_zero, 1, a) ** lowered
+    return g * b * np.where(is_root_of_zero, 1 / _nearly_zero(a), power)
 
 
 def _if_larger(g: Array, a: Array, b: Array) -> Array:
@@ -46,10 +61,10 @@ ELEMENTWISE: dict[Any, list[Rule]] = {
     np.negative: [lambda g, y, x: -g],
     np.reciprocal: [lambda g, y, x: -g * y * y],
     np.remainder: [lambda g, y, a, b: g, lambda g, y, a, b: -g * (a // b)],
-    np.power: [lambda g, y, a, b: g * b * a ** (b - 1 + (b == 0)), lambda g, y, a, b: g * y * _log(a)],
+    np.power: [_to_the_base, lambda g, y, a, b: g * y * _log(a)],
     np.square: [lambda g, y, x: g * 2 * x],
     np.sqrt: [lambda g, y, x: g * 0.5 / _above_zero(y)],
-    np.cbrt: [lambda g, y, x: g / (3 * y * y)],
+    np.cbrt: [lambda g, y, x: g / np.where(y == 0, 3 * _nearly_zero(y), 3 * y * y)],
     np.hypot: [lambda g, y, a, b: g * a / _above_zero(y), lambda g, y, a, b: g * b / _above_zero(y)],
     np.exp: [lambda g, y, x: g * _finite(y)],
     np.exp2: [lambda g, y, x: g * _finite(y) * math.log(2)],

@@ -6,8 +6,7 @@ from collections.abc import Callable
 
 from minidl.support.threads import thread_count
 
-# In cycles: the least that is worth sharing in one call, and worth waking threads for in one run.
-SHARED_CALL, SHARED_RUN = 3_000, 1_000_000
+SHARED_RUN = 1_000_000  # the fewest cycles that are worth waking threads for
 SMALL_STEP, LONG_RUN = 2_000_000, 16  # cycles, and steps
 
 

@@ -2,30 +2,39 @@
 
 import functools
 import math
+import os
 import struct
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from minidl.fast import calls, encoding, functions, machine  # noqa: F401  (`functions` fills the tables of rules)
-from minidl.fast.calls import Call, Inclusion
 from minidl.fast.checks import Needs, misfit
-from minidl.fast.machine import ABSOLUTE, ARENA, FIRST_ARRAY, SCRATCH
-from minidl.fast.maths import COSTLY
-from minidl.fast.memory import FLOAT, Buffer, Place, aligned, arenas, scratches
-from minidl.fast.merging import merge_formulas
+from minidl.fast.kernels import machine
+from minidl.fast.kernels.machine import ABSOLUTE, ARENA, FIRST_ARRAY, SCRATCH
+from minidl.fast.kernels.maths import COSTLY
+from minidl.fast.listing import Listing
+from minidl.fast.passes import encoding
+from minidl.fast.passes.calls import Call, Inclusion
+from minidl.fast.passes.memory import FLOAT, Buffer, Place, aligned, arenas, scratches
+from minidl.fast.passes.merging import merge_formulas
+from minidl.fast.passes.shortening import shortened
 from minidl.fast.sharing import Sharing
-from minidl.fast.symbols import PerStep, Symbol, TraceError, held_as
+from minidl.fast.trace.rules import RULES
+from minidl.fast.trace.symbols import PerStep, Symbol, TraceError, held_as
 from minidl.support.arguments import Shape
 from minidl.support.lanes import dealt
 from minidl.support.threads import with_helpers
+
+_TABLE = np.dtype(np.int32)
 
 
 class Tape:
     """Calls on symbols. After `finish`, `run` replays them on real arrays, from any number of threads."""
 
     def __init__(self) -> None:
+        self.rules = RULES
         self.calls: list[Call] = []
         self.lane: int | None = None
         self.per_step: list[PerStep] = []
@@ -33,6 +42,7 @@ class Tape:
         self._arrays: list[np.ndarray] = []  # whatever the tape holds an address of
         self._kept: dict[Any, Place] = {}  # tables and constants, by identity and by content
         self._numbers: dict[tuple[type, float], Symbol] = {}
+        self._scalars: dict[int, float] = {}  # by address, to be shown
         self._existing: dict[tuple[int, int], Buffer] = {}
         self._given: list[Buffer] = []  # what stands for each of the arrays that `run` is given
         self._picks: set[tuple[int, int, int]] = set()
@@ -64,7 +74,7 @@ class Tape:
 
     def picks_rows(self, numbers: Symbol, source: Symbol, length: int) -> None:
         """Note that one argument holds int32 numbers of the rows of another, which has any number of them."""
-        numbers.place.buffer.dtype = np.dtype(np.int32)
+        numbers.place.buffer.dtype = _TABLE
         self._picks.add((numbers.place.buffer.slot - FIRST_ARRAY, source.place.buffer.slot - FIRST_ARRAY, length))
 
     def existing(self, array: np.ndarray) -> Symbol:
@@ -113,6 +123,7 @@ class Tape:
             values[...] = np.frombuffer(data, FLOAT)
             if given.size == 1:
                 place.buffer.is_splat, place.buffer.number = True, float(values[0])
+                self._scalars[place.buffer.start] = float(values[0])
         return Symbol(self, self._kept[data], given.shape, None, dtype, writable=False)
 
     def call(self, kernel: Any, cycles: int, out: Symbol, **arguments: Any) -> None:
@@ -120,11 +131,13 @@ class Tape:
         places, numbers = {"out": out.place}, {}
         for name, value in arguments.items():
             if isinstance(value, np.ndarray):
-                if value.dtype != np.int32 or not value.flags.c_contiguous:
-                    raise misfit(value, np.dtype(np.int32), value.size, is_written=False)
+                if value.dtype != _TABLE or not value.flags.c_contiguous:
+                    raise misfit(value, _TABLE, value.size, is_written=False)
                 places[name] = self._keep(value)
-            elif isinstance(value, Symbol | Place):
-                places[name] = value.place if isinstance(value, Symbol) else value
+            elif type(value) is Symbol:
+                places[name] = value.place
+            elif type(value) is Place:
+                places[name] = value
             else:
                 numbers[name] = int(value)
         self._record(Call(kernel, cycles, self.lane, places, numbers), out)
@@ -166,6 +179,7 @@ class Tape:
         memory = [self.new((size // 4,)) for size in (other._bases_at, other._arena_bytes)]
         places = {str(slot): each.place for slot, each in enumerate([*memory, *symbols], SCRATCH)}
         changed = [symbol.place.buffer for symbol, (_, _, is_written) in needs if is_written]
+        self._scalars |= other._scalars
         self.calls.append(Inclusion(other, other._cycles, self.lane, places, {}, changed))
 
     def in_chunks(
@@ -198,9 +212,7 @@ class Tape:
         written = {buffer for call in self.calls for buffer in call.written()}
         self._needs = Needs([(each.dtype, each.size, each in written) for each in self._given], self._picks)
         self._pack, self._still = struct.Struct(f"{2 * len(self._given) + 2}q").pack, [0] * len(self._given)
-        final = self.calls
-        for shorten in calls.simplified, calls.without_dead, calls.fold_sums, calls.made_in_place, merge_formulas:
-            final = shorten(final)
+        final = merge_formulas(shortened(self.calls))
         stages = encoding.in_stages(final)
         self._bases_at, self._arena_bytes = encoding.place_buffers(stages)
         self._included = {call.kernel for call in final if isinstance(call, Inclusion)}
@@ -211,6 +223,12 @@ class Tape:
         self._sharing = Sharing(sum(call.cycles for stage in stages if encoding.parts_of(stage) != 1 for call in stage))
         self._replay, self._start = machine.replay(), (self.code.ctypes.data, len(self.code))
         del self.calls, self._kept, self._numbers, self._existing
+        if os.environ.get("MINIDL_SHOW_TAPES") == "1":
+            print(self, end="\n\n", file=sys.stderr)
+
+    def __str__(self) -> str:
+        """The calls of a finished tape, stage by stage."""
+        return str(Listing(self.code, self._scalars)) if hasattr(self, "code") else "a tape that is being recorded"
 
     def run(self, arrays: list[np.ndarray], steps: int = 1, strides: Sequence[int] = ()) -> None:
         """Replay the tape `steps` times. Each step, each of `arrays` moves on by its stride, in bytes."""

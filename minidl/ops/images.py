@@ -14,8 +14,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from minidl.ops.forms import primitive
 from minidl.support import Pair, Shape
 
-Margins = tuple[Pair, Pair]  # (top, bottom), (left, right)
-Tile = tuple[slice, slice]  # some rows and columns of pixels
+type Margins = tuple[Pair, Pair]  # (top, bottom), (left, right)
+type Tile = tuple[slice, slice]  # some rows and columns of pixels
 LONG_WINDOW = 64  # a longer side is summed in float64
 
 

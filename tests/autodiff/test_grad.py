@@ -3,6 +3,8 @@
 import copy
 import gc
 import math
+import subprocess
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -45,6 +47,9 @@ np.concatenate([x, c, x[:, :1]], axis=1); np.concatenate((x, m), axis=None); np.
 np.stack([v[0], v[1]]); np.hstack([m, m]); np.hstack([v, v[0]]); np.vstack([m, v]); np.split(x, 2, axis=-1)[1]
 np.split(x, [1, 1, 3], axis=2)[2]; np.array_split(x, 2, axis=1)[0]; np.pad(x, 1); np.pad(m, ((0, 1), (2, 0)))
 np.pad(m, (1, 2), constant_values=3); np.pad(x, 2, mode="reflect"); np.pad(m, 1, "edge"); np.pad(v, (3, 0), "wrap")
+np.pad(x, {1: 2, -1: (0, 1)}); np.pad(m, {0: 1}, "edge"); np.var(x, 1, correction=1)
+x.reshape(-1, copy=False); np.reshape(x, (4, 6), copy=True); np.sort(x, stable=True); np.sort(x, 1, descending=True)
+np.std(x, correction=2)
 """
 CASES = [each.strip() for line in EXPRESSIONS.strip().splitlines() for each in line.split(";")]
 CASES += [f"np.{f.__name__}({['x', 'x, v + 0.05'][f.nin - 1]}{' + 1' * (f is np.arccosh)})" for f in ELEMENTWISE]
@@ -104,6 +109,10 @@ def test_an_inner_gradient_treats_the_outer_variable_as_a_constant():
         (np.linalg.norm, [0, 0], [0, 0]),
         (np.std, [2, 2], [0, 0]),
         (lambda x: x**0 + x**1 + x**2, [0], [1]),
+        (lambda x: (x * x).sum() ** 0.5, [0, 0], [0, 0]),
+        (lambda x: (1e3 * (x * x).sum()) ** np.float32(0.01), [0, 0], [0, 0]),
+        (lambda x: (x * x) ** np.array([0.25, 0.5, 1, 0.5]), [0, 0, 0, -3], [0, 0, 0, -1]),
+        (lambda x: np.cbrt(x**4), [0, 1], [0, 4 / 3]),
         (lambda x: 0**x, [2], [0]),
         (np.prod, [0, 2, 3], [6, 0, 0]),
         (lambda x: 1 / (1 + np.exp(-x)), [-1000, 0, 1000], [0, 0.25, 0]),
@@ -140,7 +149,15 @@ def test_kinks_and_extremes(f, x, expected, dtype):
         ("np.gcd(x, x)", "gcd"),
         ("np.add.at(plain, [0], x[0])", r"add\.at"),
         ("np.exp(x, where=x > 0)", "where="),
-        ("x.sum(where=x > 0)", "where"),
+        ("x.sum(where=x > 0)", "np.sum with where="),
+        ("np.var(x, mean=x)", "np.var with mean="),
+        ("x.std(0, float)", "np.std with dtype="),
+        ("np.diag(x, 1)", "np.diag with k="),
+        ("np.pad(x, 1, 'mean')", "np.pad with mode='mean'"),
+        ("np.take(x, [0], out=plain[0, :1])", "np.take with out="),
+        ("x.flatten('F')", "flatten with order="),
+        ("x.astype(float, order='F')", "astype with order="),
+        ("np.logaddexp.reduce(x, initial=0)", "np.logaddexp.reduce with initial="),
         ("x.astype(complex)", "complex"),
         ("np.full_like(x, x.sum())", "full_like"),
         ("np.einsum('ii->i', x)", "einsum"),
@@ -157,8 +174,49 @@ def test_kinks_and_extremes(f, x, expected, dtype):
     ],
 )
 def test_what_would_lose_a_gradient_is_named(code, named):
-    with pytest.raises(TypeError, match=named):
+    with pytest.raises(NotDifferentiable, match=named):
         grad(lambda x: exec(code, {"np": np, "math": math, "copy": copy, "x": x, "plain": np.ones((2, 2))}))(np.eye(2))
+
+
+@pytest.mark.parametrize("x", [np.float32(0), np.float64(0), np.float64(4)])
+def test_half_a_power_has_the_slope_of_a_square_root(x):
+    assert grad(lambda x: x**0.5)(x) == grad(np.sqrt)(x)
+
+
+def test_a_reshaped_copy_may_change_by_itself():
+    def f(x):
+        copied = x.reshape(-1, copy=True)
+        copied *= 2
+        return copied.sum() + x.sum()
+
+    assert grad(f)([[1, 1]]).tolist() == [[3, 3]]
+
+
+LAZY = """
+import numpy as np
+import minidl as md
+
+class Cube(md.Layer):
+    traceable = rowwise = True
+
+    def forward(self, x, ctx):
+        return x * x * x.var(axis=1, keepdims=True)
+
+x = np.random.default_rng(0).random((8, 3, 3, 1), np.float32)
+model = md.Sequential([md.Conv2D(2, 2), md.Flatten(), Cube(), md.Dense(1)], seed=0)
+model.fit(x, x[:, 0, 0], loss=md.MeanSquaredError(), optimizer=md.SGD(0.1), verbose=False)
+print(model.predict(x).tolist())
+"""
+
+
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="lazy imports came with Python 3.15")
+def test_lazy_imports_change_nothing(backend):
+    def output(*flags):
+        done = subprocess.run([sys.executable, *flags, "-c", LAZY], capture_output=True, text=True)
+        assert done.returncode == 0 and "NumPy" not in done.stderr, done.stderr
+        return done.stdout
+
+    assert output("-X", "lazy_imports=all") == output()
 
 
 def test_assigning_one_element_is_refused():

@@ -5,17 +5,20 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from fixtures.sampling import examples
+from hypothesis import given
 from hypothesis import strategies as st
 
 from minidl import ops
 
 pytest.importorskip("minidl.fast", exc_type=ImportError)
 
-from minidl.fast import memory, primitives, run_primitive, winograd
+from minidl.fast import run_primitive
+from minidl.fast.passes import memory
 from minidl.fast.sharing import Sharing
-from minidl.fast.symbols import Symbol
 from minidl.fast.tape import Tape
+from minidl.fast.trace import primitives, winograd
+from minidl.fast.trace.symbols import Symbol
 
 sizes = st.sampled_from([1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 33, 48, 65, 130, 517])
 small = st.integers(1, 4)
@@ -56,7 +59,7 @@ def replayed(function, *arguments):
 def on_threads(count):
     """Have this many threads share every call, however small."""
     always = mock.patch.multiple(Sharing, is_worthwhile=lambda *_: True, run=lambda _, run, __: run(count))
-    with always, mock.patch("minidl.fast.encoding.SHARED_CALL", 0):
+    with always, mock.patch("minidl.fast.passes.encoding.SHARED_CALL", 0):
         yield
 
 
@@ -69,7 +72,7 @@ def assert_agrees(function, *arguments, tolerance=1e-5):
         np.testing.assert_allclose(got, np.reshape(wanted, got.shape), rtol=0, atol=tolerance * scale)
 
 
-@settings(max_examples=150)
+@examples(500)
 @given(sizes, sizes, sizes, densities, st.booleans(), st.booleans(), seeds)
 def test_matrix_product(rows, depth, width, density, a_transposed, b_transposed, seed):
     a = random(seed, *((depth, rows) if a_transposed else (rows, depth)), density=density)
@@ -109,7 +112,7 @@ def test_overlapping_windows_add_up_alike_on_any_number_of_threads(grid):
 
 
 @given(st.sampled_from([0.02, 0.2, 1.0]), seeds)
-@settings(max_examples=10)
+@examples(40)
 def test_skipping_zeros_changes_no_bit(density, seed):
     a, b = random(seed, 64, 700, density=density), random(seed, 700, 130)
     (together,) = replayed(np.matmul, a, b)
@@ -117,7 +120,7 @@ def test_skipping_zeros_changes_no_bit(density, seed):
     np.testing.assert_array_equal(together[0], among_dense_rows[0])
 
 
-@settings(max_examples=120)
+@examples(400)
 @given(st.integers(1, 9), pairs, pairs, st.tuples(st.integers(0, 9), st.integers(0, 9)), st.data(), densities, seeds)
 def test_convolution(n, size, stride, extra, data, density, seed):
     channels, filters = (data.draw(st.sampled_from([1, 2, 3, 6, 16, 17, 40])) for _ in range(2))
@@ -132,7 +135,7 @@ def test_convolution(n, size, stride, extra, data, density, seed):
     assert_agrees(both_passes, x, random(seed, *size, channels, filters), random(seed, filters), grad)
 
 
-@settings(max_examples=12)
+@examples(40)
 @given(st.integers(1, 19), st.tuples(st.integers(3, 9), st.integers(3, 9)), st.sampled_from([1, 4, 1000]), seeds)
 def test_winograds_convolution_in_chunks_on_any_number_of_threads(n, image, chunk, seed):
     channels, filters = np.random.default_rng(seed).choice([1, 5, 16, 19], 2).tolist()

@@ -14,10 +14,11 @@ pytest.importorskip("minidl.fast", exc_type=ImportError)
 
 import numba
 
-from minidl.fast import compiling, machine, pointers, sharing
-from minidl.fast.memory import Buffer, Place
-from minidl.fast.symbols import Symbol
+from minidl.fast import sharing
+from minidl.fast.kernels import compiling, machine, pointers
+from minidl.fast.passes.memory import Buffer, Place
 from minidl.fast.tape import Tape
+from minidl.fast.trace.symbols import Symbol
 
 
 @numba.njit
@@ -59,7 +60,7 @@ def python(code, **environment):
 
 
 def test_the_vector_width_follows_the_target_and_not_the_host():
-    code = "from minidl.fast.compiling import LANES; print(LANES)"
+    code = "from minidl.fast.kernels.compiling import LANES; print(LANES)"
     assert python(code, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="") == "4\n"
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import math
-import os
+import operator
 import random
 from unittest import mock
 
@@ -10,7 +10,8 @@ import numpy as np
 import programs
 import pytest
 from fixtures.memory import peak_bytes
-from hypothesis import event, given, reject, settings
+from fixtures.sampling import examples
+from hypothesis import event, given, reject
 from hypothesis import strategies as st
 
 pytest.importorskip("minidl.fast", exc_type=ImportError)
@@ -19,12 +20,14 @@ from test_kernels import assert_agrees, on_threads, replayed
 from test_kernels import random as normal
 
 from minidl import ops
-from minidl.fast import TraceError, elementwise, machine, maths, merging, moves, products, ufuncs
-from minidl.fast.symbols import PerStep
+from minidl.fast import TraceError
+from minidl.fast.kernels import elementwise, machine, maths, moves, products
+from minidl.fast.passes import merging
 from minidl.fast.tape import Tape
+from minidl.fast.trace import ufuncs
+from minidl.fast.trace.symbols import PerStep
 
-#: Set MINIDL_PROGRAMS for a longer search.
-many = settings(max_examples=int(os.environ.get("MINIDL_PROGRAMS", 250)))
+many = examples(750)
 seeds = st.integers(0, 2**32)
 #: What a random program may be refused for.
 REFUSALS = "of integers", "may be a view or a copy", "np.add.at", "changing a plain array"
@@ -153,6 +156,15 @@ def test_constant_powers_of_special_values(exponent):
         lambda x: (x[:0].sum(axis=0), x[..., :0] @ x[0].T[:0], np.count_nonzero(x > 0, axis=0), copy.deepcopy(x)),
         lambda x: ops.take_rows(np.arange(12, dtype=np.float32).reshape(4, 3), (x > 0).sum(axis=0)),
         lambda x: ops.conv2d(x[..., None], normal(0, 2, 2, 1, 3), np.ones(3), (1, 1))[0],
+        lambda x: (
+            np.var(x, 1, correction=1),
+            np.std(x, correction=2),
+            np.trace(x, 1),
+            np.diag(x[0]),
+            np.diag(x[0, 0]),
+        ),
+        lambda x: (np.pad(x, {1: 2, -1: (0, 3)}), np.pad(x, {0: 1}, "edge"), x.reshape(-1, order="C", copy=False)),
+        lambda x: (operator.imul(x.reshape(-1, copy=True), 2), operator.imul(np.reshape(x, -1, copy=True), 3), x),
         lambda x: np.lib.stride_tricks.sliding_window_view(x, 3, axis=1).max(axis=-1),
     ],
 )
@@ -161,7 +173,7 @@ def test_further_functions(function):
     assert_agrees(function, normal(0, 3, 5, 6))
 
 
-@settings(max_examples=80)
+@examples(250)
 @given(st.lists(st.permutations("abcd"), min_size=2, max_size=4), st.data(), st.sampled_from(["", "..."]))
 def test_einsum(orders, data, dots):
     *terms, result = ("".join(order[: data.draw(st.integers(0, 4))]) for order in orders)
@@ -205,6 +217,14 @@ def through_a_doubtful_reshape(x):
         ("where=", lambda x: np.add(x, 1, where=x > 0)),
         ("initial=", lambda x: x.max(initial=0)),
         ("order=", lambda x: x.reshape(-1, order="F")),
+        ("np.sort", lambda x: np.sort(x, stable=True)),
+        ("np.var with mean=", lambda x: np.var(x, mean=x)),
+        ("np.std with dtype=", lambda x: x.std(0, np.float32)),
+        ("np.take with out=", lambda x: np.take(x, [0], out=np.zeros(1))),
+        ("an array's .flatten with order=", lambda x: x.flatten("F")),
+        ("np.add.reduce with initial=", lambda x: np.add.reduce(x, initial=1)),
+        ("copy=False", lambda x: x.T.reshape(-1, copy=False)),
+        ("depends on an array's values", lambda x: np.take_along_axis(x, x.argmax(0)[None], 0)),
         ("np.pad", lambda x: np.pad(x, 1, "mean")),
         ("np.where", lambda x: np.where(x > 0)),
         ("indexing", lambda x: x[x > 0]),

@@ -1,0 +1,1 @@
+"""From recorded `calls` to words: `shortening`, then `merging` into `formulas`, then `encoding`."""
