@@ -11,46 +11,43 @@ import functools
 import os
 import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 HUGE_PRODUCT = 4_000_000_000  # multiplications: enough to outlast the stalls of BLAS's threads
-OPENBLAS_NAMES = [f"{start}openblas_{{}}_num_threads{end}" for start in ("", "scipy_") for end in ("", "64_", "_64")]
 LIMIT_VARIABLES = ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"]
 
 
 class _Blas:
-    """One loaded BLAS. Most have one limit for the whole process; MKL and OpenMP have one for each thread.
-
-    Which limit threadpoolctl sets, and from which thread, depends on its version, so they are called directly.
-    """
+    """One loaded BLAS. Most have one limit for the whole process; MKL and OpenMP have one for each thread."""
 
     def __init__(self, library: Any) -> None:
-        self.c, self.is_mkl = library.dynlib, library.internal_api == "mkl"
-        self.get, self.set = library.get_num_threads, library.set_num_threads
-        for name in OPENBLAS_NAMES if library.internal_api == "openblas" else ():
-            if hasattr(self.c, name.format("set")):
-                self.get, self.set = (getattr(self.c, name.format(verb)) for verb in ("get", "set"))
-        is_openmp = library.internal_api == "openblas" and library.threading_layer == "openmp"
-        self.is_openmp = is_openmp and hasattr(self.c, "omp_set_num_threads")
-        # Once anyone has set its own limit, OpenBLAS 0.3.34 keeps to that, and hangs if OpenMP's is lower.
-        self.is_pinned = ctypes.c_int(0)
-        if self.is_openmp and hasattr(self.c, "openblas_set_num_threads"):
+        self.library, self.is_mkl = library, library.internal_api == "mkl"
+        self.get_shared, self.set_shared = library.get_num_threads, library.set_num_threads
+        self.is_openmp, self.is_pinned = False, ctypes.c_int(0)
+        if library.internal_api == "openblas":
+            # threadpoolctl would obey only the first thread to set the shared limit, and any thread may call minidl.
+            getter = next(name for name in library.check_symbols if hasattr(library.dynlib, name))
+            self.get_shared, self.set_shared = library.dynlib[getter], library.dynlib[getter.replace("_get_", "_set_")]
+            self.is_openmp = library.threading_layer == "openmp" and library.get_num_threads() is not None
+            # Once anyone has set the shared limit, OpenBLAS 0.3.34 keeps to that, and hangs if OpenMP's is lower.
             with contextlib.suppress(ValueError):
-                self.is_pinned = ctypes.c_int.in_dll(self.c, "blas_is_num_threads_set_explicitly")
+                self.is_pinned = ctypes.c_int.in_dll(library.dynlib, "blas_is_num_threads_set_explicitly")
 
     def is_per_thread(self) -> bool:
         return self.is_mkl or (self.is_openmp and not self.is_pinned)
 
     def limit(self) -> int:
-        return self.c.omp_get_max_threads() if self.is_openmp and not self.is_pinned else self.get()
+        return self.library.get_num_threads() if self.is_per_thread() else self.get_shared()
 
     def swap_limit(self, limit: int) -> int:
         """Set the limit, and return what puts it back."""
         if self.is_mkl:
-            return self.c.MKL_Set_Num_Threads_Local(limit)
+            return self.library.set_num_threads(limit)  # which gives 0 if this thread had no limit of its own
         before = self.limit()
-        (self.c.omp_set_num_threads if self.is_per_thread() else self.set)(limit)
+        set_limit = self.library.set_num_threads if self.is_per_thread() else self.set_shared
+        set_limit(limit)
         return before
 
 
@@ -168,27 +165,37 @@ class _Job:
         return self.failure
 
 
-@functools.cache
-def _pool() -> tuple[queue.SimpleQueue[_Job], list[threading.Thread]]:
-    return queue.SimpleQueue(), []
+class _Pool:
+    """The helper threads, which all callers share."""
+
+    def __init__(self) -> None:
+        self.offers: queue.SimpleQueue[_Job] = queue.SimpleQueue()
+        self.lock, self.size = threading.Lock(), 0
+
+    def offer(self, jobs: list[_Job]) -> None:
+        """Hand these jobs out, with a helper for each if threads can be started."""
+        with self.lock, contextlib.suppress(RuntimeError):  # no thread can start once the main one has ended
+            while self.size < len(jobs):
+                # A free-threaded Python would otherwise keep the caller's context alive in the helper.
+                threading.Thread(target=self._help, name="minidl", daemon=True, context=contextvars.Context()).start()
+                self.size += 1
+        for job in jobs[: self.size]:
+            self.offers.put(job)
+
+    def _help(self) -> None:
+        while True:
+            self.offers.get().run()
 
 
-def _help(offers: queue.SimpleQueue[_Job]) -> None:
-    while True:
-        offers.get().run()
+_pool = _Pool()
+_sharing_out = contextvars.ContextVar("sharing_out", default=False)
 
 
 def with_helpers(work: Callable[[int], None], threads: int) -> None:
     """Run `work(0)` here and `work(1)`, ... on the pool. `work(0)` must do whatever no helper has taken."""
     jobs = [_Job(functools.partial(contextvars.copy_context().run, work, thread)) for thread in range(1, threads)]
     try:
-        with contextlib.suppress(RuntimeError):  # no thread can start once the main one has ended
-            for number, job in enumerate(jobs):
-                offers, helpers = _pool()
-                if number == len(helpers):
-                    (helper := threading.Thread(target=_help, args=[offers], name="minidl", daemon=True)).start()
-                    helpers.append(helper)
-                offers.put(job)
+        _pool.offer(jobs)
         work(0)
     finally:
         failures = [job.withdraw() for job in jobs]
@@ -196,35 +203,37 @@ def with_helpers(work: Callable[[int], None], threads: int) -> None:
         raise failure
 
 
-_sharing_out = contextvars.ContextVar("sharing_out", default=False)
-
-
 def in_parallel(task: Callable[[int], None], count: int) -> None:
-    """Run `task(0)` to `task(count - 1)`, each on whichever thread is free."""
+    """Run `task(0)` to `task(count - 1)`, each once, on whichever thread is free."""
     if count == 1:
         return task(0)
-    waiting = iter(range(count))
+    waiting = deque(range(count))  # threads may share a deque, but without the GIL not an iterator
 
     def work(thread: int) -> None:
-        token = _sharing_out.set(True)
         try:
-            with single_threaded_blas:
-                for index in waiting:
+            with _sharing_out.set(True), single_threaded_blas:
+                for index in _taken_from(waiting):
                     task(index)
         finally:
-            _sharing_out.reset(token)
-            for _ in waiting:  # after an error or Ctrl-C, start nothing more
-                pass
+            waiting.clear()  # after an error or Ctrl-C, start nothing more
 
     with_helpers(work, min(count, thread_count()))
 
 
-def share_out(task: Callable[[Any], None], pieces: Sequence[Any]) -> None:
+def _taken_from(waiting: deque[int]) -> Iterator[int]:
+    """The items that this thread is the first to take."""
+    with contextlib.suppress(IndexError):
+        while True:
+            yield waiting.popleft()
+
+
+def share_out[Piece](task: Callable[[Piece], None], pieces: Sequence[Piece]) -> None:
     """Run `task` on each piece: in parallel if there are idle threads, and otherwise in turn."""
     if has_idle_threads():
-        return in_parallel(lambda index: task(pieces[index]), len(pieces))
-    for piece in pieces:
-        task(piece)
+        in_parallel(lambda index: task(pieces[index]), len(pieces))
+    else:
+        for piece in pieces:
+            task(piece)
 
 
 def has_idle_threads() -> bool:
@@ -233,7 +242,8 @@ def has_idle_threads() -> bool:
 
 
 def _forget_other_threads() -> None:
-    _pool.cache_clear()
+    global _pool
+    _pool = _Pool()
     single_threaded_blas.forget_other_threads()
 
 

@@ -1,12 +1,14 @@
 """The limit on threads holds, and changes no result, on whichever BLAS NumPy has."""
 
 import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController, threadpool_limits
 
 from minidl import Dense, Sequential, Tanh, ops
 from minidl.support import threads
@@ -50,11 +52,34 @@ def test_an_error_in_a_helper_reaches_the_caller_and_the_helper_lives_on(two_thr
 
 
 def test_a_limit_of_one_starts_no_helper(two_threads, monkeypatch):
-    monkeypatch.setattr(threads, "_pool", lambda: pytest.fail("a helper was asked for"))
+    monkeypatch.setattr(threads, "_pool", threads._Pool())
     done = []
     with threadpool_limits(1):
         threads.in_parallel(done.append, 5)
-    assert done == [0, 1, 2, 3, 4]
+    assert done == [0, 1, 2, 3, 4] and threads._pool.size == 0
+
+
+def test_each_task_runs_once_however_many_threads_want_it(monkeypatch):
+    """Only a free-threaded Python lets two threads reach for a task at the same moment."""
+    monkeypatch.setattr(threads, "thread_count", lambda: 4)
+    for _ in range(20):
+        done = []
+        threads.in_parallel(done.append, 50_000)
+        assert sorted(done) == list(range(50_000))
+
+
+def test_callers_that_come_together_share_their_helpers(monkeypatch):
+    monkeypatch.setattr(threads, "_pool", threads._Pool())
+    all_came = threading.Barrier(4, timeout=60)
+
+    def call(_):
+        all_came.wait()
+        threads.with_helpers(lambda thread: None, 3)
+
+    before = set(threading.enumerate())
+    with ThreadPoolExecutor(4) as callers:
+        list(callers.map(call, range(4)))
+    assert [thread.name for thread in set(threading.enumerate()) - before] == ["minidl"] * 2
 
 
 def test_holds_that_overlap_put_back_every_limit(two_threads):
@@ -67,6 +92,36 @@ def test_holds_that_overlap_put_back_every_limit(two_threads):
         inside = other.submit(limits).result()
         other.submit(hold.__exit__).result()
         assert (inside, other.submit(limits).result(), limits()) == ({1}, before, {2})
+
+
+def test_a_hold_leaves_any_thread_free_to_set_a_limit():
+    def limited():
+        with threadpool_limits(1):
+            return threads.thread_count()
+
+    with threads.single_threaded_blas:
+        pass
+    with ThreadPoolExecutor(1) as other:
+        assert other.submit(limited).result() == 1
+
+
+PRODUCT_AFTER_A_DIRECT_LIMIT = """
+import numpy as np, threadpoolctl
+from minidl.support.threads import single_threaded_blas
+
+(library,) = threadpoolctl.ThreadpoolController().select(internal_api="openblas").lib_controllers
+library.dynlib.openblas_set_num_threads(2)
+with single_threaded_blas:
+    print((np.ones((900, 900)) @ np.ones((900, 900))).min())
+"""
+
+
+def test_a_limit_that_other_code_gave_to_openblas_itself_hangs_no_product():
+    if not ThreadpoolController().select(internal_api="openblas").select(threading_layer="openmp"):
+        pytest.skip("needs OpenBLAS on OpenMP")
+    assert subprocess.check_output([sys.executable, "-c", PRODUCT_AFTER_A_DIRECT_LIMIT], timeout=60).split() == [
+        b"900.0"
+    ]
 
 
 def test_a_limit_set_after_a_hold_is_obeyed(two_threads):
@@ -93,7 +148,7 @@ def test_equal_calls_give_one_result_from_any_thread_under_any_limit(two_threads
 @pytest.mark.parametrize(("value", "count"), [("1", 1), (" 3,2", 3), ("64", 8), ("", 8), ("0", 8), ("all", 8)])
 def test_the_environment_limits_a_blas_that_cannot_be_seen(name, value, count, monkeypatch):
     monkeypatch.setattr(threads, "_blas_libraries", list)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
+    monkeypatch.setattr(os, "process_cpu_count", lambda: 8)
     for other in threads.LIMIT_VARIABLES:
         monkeypatch.delenv(other, raising=False)
     monkeypatch.setenv(name, value)
