@@ -1,16 +1,31 @@
+import gc
 import os
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import fixtures.sampling  # noqa: F401 (it sets the profiles of Hypothesis)
 import pytest
+import xdist
 
-from minidl.engine.backend import check_numba
+import minidl
+from minidl.support.configurable import Configurable
 
-try:
-    check_numba()
-except ImportError:
-    sys.modules["minidl.fast"] = None  # so every test of the kernels skips, as it does without numba
+if find_spec("numba"):
+    import minidl.fast  # so that kernels which do not load fail the run, where their tests would only skip
+else:
+    sys.modules["minidl.fast"] = None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtestloop(session):
+    """Compiles the kernels while the workers collect their tests, so that they all find them in the cache."""
+    if xdist.is_xdist_controller(session):
+        minidl.Sequential([minidl.Dense(1)]).predict([[0]])
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or the collector would search all the tests and their imports again and again
 
 
 @pytest.fixture(params=["numpy", "numba"])
@@ -20,6 +35,12 @@ def backend(request, monkeypatch):
         pytest.importorskip("minidl.fast", exc_type=ImportError)
     monkeypatch.setenv("MINIDL_BACKEND", request.param)
     return request.param
+
+
+@pytest.fixture
+def own_registry(monkeypatch):
+    """Forgets the layers, losses and optimizers that the test defines."""
+    monkeypatch.setattr(Configurable, "registry", dict(Configurable.registry))
 
 
 @pytest.fixture(scope="session")

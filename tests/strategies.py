@@ -71,7 +71,7 @@ BY_NAME = {
 def instances(draw, cls):
     """An instance of a layer or loss class, with random settings."""
     settings = {}
-    for name, argument in inspect.signature(cls, eval_str=True).parameters.items():
+    for name, argument in inspect.signature(cls).parameters.items():
         if (values := BY_NAME.get(f"{cls.__name__}.{name}", BY_NAME.get(name))) is not None:
             settings[name] = draw(values)
         else:

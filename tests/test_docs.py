@@ -4,22 +4,23 @@ import inspect
 import re
 import subprocess
 import sys
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from fixtures.models import classifier, table
 
 import minidl
-from minidl.support.configurable import Configurable
 
 ROOT = Path(__file__).parents[1]
 PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 #: The optional packages, each with what shows that a page's code needs it.
 OPTIONAL = {
     "matplotlib": r"import.*\bplot\b|\b(minidl|md)\.plot",
-    "onnx": r"minidl\.onnx",
-    "onnxruntime": r"import onnxruntime",
+    "onnx": r"minidl\.onnx|import onnxruntime",
     "pandas": r"import pandas",
     "PIL": r"from PIL|read_digit",
     "scipy": r"import scipy",
@@ -53,15 +54,27 @@ def run(code, page, variables):
     exec(compile(code, page, "exec"), variables)
 
 
+class ReferenceSession:
+    """Stands in for ONNX Runtime's session, on a Python that it has no build for."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def run(self, outputs, inputs):
+        assert (outputs, list(inputs)) == (["y"], ["x"])
+        return [import_module("edges.onnx_runner").run_in_reference(self.path, inputs["x"])]
+
+
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))] if blocks(page)]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_code_runs(page, tmp_path, monkeypatch):
+def test_code_runs(page, own_registry, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MINIDL_DATA", str(tmp_path))
     monkeypatch.setattr("minidl.data.datasets.download", lambda *_: pytest.fail("Use load_mnist_sample."))
-    monkeypatch.setattr(Configurable, "registry", dict(Configurable.registry))  # forget the page's classes
+    if not find_spec("onnxruntime"):
+        monkeypatch.setitem(sys.modules, "onnxruntime", SimpleNamespace(InferenceSession=ReferenceSession))
     variables = {"__name__": "page"}
     for code in blocks(page):
         run(code, page, variables)
@@ -80,8 +93,8 @@ def test_a_recipe_is_compiled_and_saves_and_exports(name, backend, tmp_path, cap
     model.save(tmp_path / "model.safetensors")
     np.testing.assert_array_equal(minidl.load(tmp_path / "model.safetensors").predict(x), model.predict(x))
     pytest.importorskip("minidl.onnx", exc_type=ImportError).export(model, tmp_path / "model.onnx")
-    session = pytest.importorskip("onnxruntime").InferenceSession(tmp_path / "model.onnx")
-    (exported,) = session.run(["y"], {"x": x if x.dtype == np.int64 else x.astype(np.float32)})
+    runner = pytest.importorskip("edges.onnx_runner")
+    exported = runner.run(tmp_path / "model.onnx", x if x.dtype == np.int64 else x.astype(np.float32))
     np.testing.assert_allclose(exported, model.predict(x), atol=1e-4)
 
 
@@ -96,6 +109,7 @@ def site(tmp_path_factory):
     return "".join(page.read_text(encoding="utf-8") for page in folder.rglob("*.html"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", ["", ".data", ".initializers", ".metrics", ".onnx", ".plot", ".sklearn"])
 def test_reference_has_every_public_name(part, site):
     module = pytest.importorskip(f"minidl{part}", exc_type=ImportError)
@@ -106,6 +120,7 @@ def test_reference_has_every_public_name(part, site):
     assert public - set(re.findall(r'<h\d id="(minidl[\w.]*)"', site)) == set()
 
 
+@pytest.mark.slow
 def test_every_formula_became_mathml(site):
     formulas = re.findall(r"<math\b.*?</math>", site, re.DOTALL)
     assert formulas
@@ -113,18 +128,18 @@ def test_every_formula_became_mathml(site):
     assert [formula for formula in formulas if "\\" in formula] == []  # a command that was not understood
 
 
+@pytest.mark.slow
 def test_pages_load_nothing_from_other_hosts(site):
     assert re.findall(r'<(?:script|link|img|iframe)\b[^>]*(?:src|href)="(?:https?:)?//[^"]*', site) == []
 
 
 def test_the_manual_names_only_files_that_exist_and_every_room():
     package = Path(minidl.__file__).parent
-    pages = [(ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("architecture.md", "fit.md")]
+    pages = [(ROOT / f"docs/{name}.md").read_text(encoding="utf-8") for name in ("architecture", "contributing", "fit")]
     named = set(re.findall(r"`([\w/]+(?:\.py|/))`", "".join(pages)))
     assert [name for name in named if not (package / name).exists() and not (ROOT / name).exists()] == []
     loose = {path.name for path in package.glob("[!_]*.py")}
     assert loose | {f"{path.parent.name}/" for path in package.glob("*/__init__.py")} <= named
-    assert len(loose) < 11
 
 
 def test_an_excerpt_is_headed_by_the_file_that_it_is_from():

@@ -24,7 +24,7 @@ OPTIONAL = {
 
 
 @pytest.mark.parametrize("name", MODULES)
-def test_docstring_examples(name, tmp_path, monkeypatch):
+def test_docstring_examples(name, own_registry, tmp_path, monkeypatch):
     for edge, packages in OPTIONAL.items():
         for package in packages if name.startswith(edge) else []:
             pytest.importorskip(package)

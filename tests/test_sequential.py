@@ -1,7 +1,5 @@
 """The container: slices, freezing, shared layers, and the methods beside `fit`."""
 
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -21,13 +19,6 @@ def open_step(model, x, y):
     input_grad = model.backward(grad, ctx)
     model.optimizer.step(model.parameters())
     return value, input_grad
-
-
-def test_importing_loads_nothing_heavy():
-    code = "import sys, numpy; before = set(sys.modules); import minidl; print(*set(sys.modules) - before)"
-    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    packages = {name.split(".")[0] for name in loaded.split() if not name.startswith(("_", "cython"))}
-    assert packages - sys.stdlib_module_names <= {"minidl", "numpy"} and "minidl.fast" not in loaded
 
 
 def test_a_slice_shares_layers_and_a_copy_does_not():

@@ -3,10 +3,9 @@
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
-
-from minidl.engine.backend import check_numba
 
 TRAINING = """
 import minidl as md
@@ -26,18 +25,18 @@ BROKEN = [
 ]
 
 
-def train(folder, prelude="", **environment):
-    command, environment = [sys.executable, "-c", prelude + TRAINING], os.environ | {"MINIDL_BACKEND": ""} | environment
+def python(code, folder, **environment):
+    command, environment = [sys.executable, "-c", code], os.environ | {"MINIDL_BACKEND": ""} | environment
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=300)
 
 
 def assert_falls_back(reason, folder, **environment):
-    done = train(folder, **environment)
-    assert done.stdout == "numpy\n", done.stderr
-    (line,) = done.stderr.splitlines()
-    assert line.startswith("minidl: running on NumPy") and reason in line
-    refusal = train(folder, MINIDL_BACKEND="numba", **environment)
-    assert refusal.returncode == 1 and reason in refusal.stderr.splitlines()[-1]
+    """It trains on NumPy with one line that says why, and refuses to once numba is asked for by name."""
+    done = python(TRAINING + "import os; os.environ['MINIDL_BACKEND'] = 'numba'" + TRAINING, folder, **environment)
+    assert (done.stdout, done.returncode) == ("numpy\n", 1), done.stderr
+    notice, *more = done.stderr.partition("Traceback")[0].splitlines()
+    assert notice.startswith("minidl: running on NumPy") and reason in notice and not more
+    assert reason in done.stderr.splitlines()[-1]
 
 
 @pytest.mark.parametrize(("source", "reason"), BROKEN, ids=[reason for _, reason in BROKEN])
@@ -51,18 +50,12 @@ def test_a_numba_with_its_compiler_turned_off(tmp_path):
     assert_falls_back("NUMBA_DISABLE_JIT", tmp_path, NUMBA_DISABLE_JIT="1")
 
 
-def test_the_installed_numba_is_used_exactly_if_it_works(tmp_path):
-    try:
-        check_numba()
-    except ModuleNotFoundError:
-        assert train(tmp_path).stdout == "numpy\n"
-    except ImportError as error:
-        assert_falls_back(str(error), tmp_path)
-    else:
-        assert train(tmp_path).stdout == "numba\n"
+def test_the_installed_numba_is_used(tmp_path):
+    assert python(TRAINING, tmp_path).stdout == ("numba\n" if find_spec("numba") else "numpy\n")
 
 
 def test_nothing_is_said_where_numba_is_absent_or_not_wanted(tmp_path):
     (tmp_path / "numba.py").write_text("raise SystemExit('numba was imported')")
-    for done in (train(tmp_path, "import sys; sys.modules['numba'] = None"), train(tmp_path, MINIDL_BACKEND="numpy")):
+    absent = python("import sys; sys.modules['numba'] = None" + TRAINING, tmp_path)
+    for done in (absent, python(TRAINING, tmp_path, MINIDL_BACKEND="numpy")):
         assert (done.stdout, done.stderr) == ("numpy\n", "")

@@ -204,7 +204,7 @@ def test_models_with_several_inputs_or_padding_are_compiled(backend):
     assert_compiled(Sequential([Embedding(4, 2, padding=0), *middle, md.MaxPool1D(2), last]), np.array([[0, 1, 2, 3]]))
 
 
-@pytest.mark.parametrize("kind", [RNN, GRU, LSTM])
+@pytest.mark.parametrize("kind", [RNN, *(pytest.param(kind, marks=pytest.mark.slow) for kind in (GRU, LSTM))])
 def test_memory_grows_in_step_with_the_length(kind, backend):
     def train(steps):
         model = Sequential([kind(8)], seed=0, loss=md.MeanSquaredError(), optimizer=md.SGD(0.1))
