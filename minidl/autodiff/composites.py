@@ -70,23 +70,27 @@ def diff(x: Array, *, axis: int = -1) -> Array:
     return differ(along(x, axis, slice(1, None)), along(x, axis, slice(-1)))
 
 
-def picking(function: Callable[..., Any]) -> Callable[..., Array]:
+def _read(x: Array, positions: Any) -> Array:
+    return x.reshape(-1)[positions]
+
+
+def picking(function: Callable[..., Any], read: Callable[[Array, Any], Array] = _read) -> Callable[..., Array]:
     """The rule of a function that only picks values. Run on their positions, it tells where each comes from."""
 
     def pick(x: Array, *args: Any, **options: Any) -> Array:
         if options.get("out") is not None:
             raise Unsupported("out=")
-        return x.reshape(-1)[function(np.arange(x.size).reshape(x.shape), *args, **options)]
+        return read(x, function(np.arange(x.size).reshape(x.shape), *args, **options))
 
     return pick
 
 
-def padding(surround: Callable[[Array, list[list[int]], Any], Array]) -> Callable[..., Array]:
-    """The rule of `np.pad`, given `surround(x, widths, value)`, which gets a width before and after for each axis."""
+def padding(surround: Callable[..., Array], pick: Callable[..., Array]) -> Callable[..., Array]:
+    """The rule of `np.pad`, given its `picking` and `surround(x, widths, value)`, with two widths for each axis."""
 
     def pad(x: Array, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Array:
         if mode in ("edge", "reflect", "symmetric", "wrap"):
-            return picking(np.pad)(x, pad_width, mode)
+            return pick(x, pad_width, mode)
         if mode != "constant":
             raise Unsupported(f"mode={mode!r}")
         widths = np.zeros((x.ndim, 2), int)

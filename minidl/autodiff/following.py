@@ -43,7 +43,7 @@ def name_of(function: Any) -> str:
         return f"an array's .{function.__name__}"
     if owner := getattr(getattr(function, "__self__", None), "__name__", None):
         return f"np.{owner}.{function.__name__}"
-    return f"np.{function.__name__}"
+    return f"{function.__module__}.{function.__name__}".replace("numpy.", "np.", 1)
 
 
 def _not_taken(rule: Callable[..., Any], function: Any, args: Any, options: dict[str, Any]) -> str:

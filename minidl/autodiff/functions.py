@@ -142,7 +142,7 @@ FUNCTIONS: dict[Any, Any] = {
     np.flip: lambda x, axis=None: rules.flip(x, axis),
     np.roll: lambda x, shift, axis=None: rules.roll(x, shift, axis),
     np.concatenate: concatenate,
-    np.pad: padding(_surround),
+    np.pad: padding(_surround, picking(np.pad)),
     np.astype: astype,
     np.copy: lambda x: rules.convert(x, x.dtype),
     np.ndarray.reshape: _reshape_method,

@@ -36,4 +36,5 @@ class Sharing:
         replay_on(1 if way == "alone" else min(thread_count(), self.most_threads))
         now = (time.perf_counter() - began) / steps
         # The other way looks a little better each time, until it gets another try. Far slower, it was only unlucky.
-        pace.update({name: min(0.97 * each, 2 * now) for name, each in pace.items()} | {way: now})
+        for name, each in pace.items():
+            pace[name] = now if name == way else min(0.97 * each, 2 * now)

@@ -20,7 +20,7 @@ def merge_formulas(calls: list[Call]) -> list[Call]:
         if not isinstance(call, Term):
             merged.append(call)
             continue
-        if (home := _home_for(call, merged[: -LOOK_BACK - 1 : -1])) is None:
+        if (home := _home_for(call, merged[-LOOK_BACK:][::-1])) is None:
             merged.append(home := Formula(call))
         home.add(call)
     users = Counter(buffer for call in merged for buffer in call.used())

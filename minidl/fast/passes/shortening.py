@@ -13,6 +13,7 @@ from minidl.fast.passes.memory import Buffer, Place
 
 #: The number that makes an operation a copy of its other input, and the sides on which it does.
 NEUTRAL = {"add": (0, "xy"), "subtract": (0, "y"), "multiply": (1, "xy"), "divide": (1, "y"), "either": (0, "xy")}
+WORTH_KEEPING = COSTLY | REDUCTIONS
 
 
 def shortened(calls: list[Call]) -> list[Call]:
@@ -42,7 +43,7 @@ def simplified(calls: list[Call]) -> list[Call]:
             if call.kernel == "copy" and (source.buffer.is_splat or is_settled):
                 originals[out.buffer] = source
             else:  # a cheap result is only worth keeping within one formula
-                scope = run if is_operation and call.kernel not in COSTLY | REDUCTIONS else None
+                scope = run if is_operation and call.kernel not in WORTH_KEEPING else None
                 versions = [done[place.buffer] for place in inputs]
                 key = call.kernel, call.lane, scope, out.axes, *inputs, *versions, *call.numbers.values()
                 if (first := results.setdefault(key, out)) is not out:

@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from minidl.autodiff.composites import padding, picking
 from minidl.autodiff.following import Unsupported
 from minidl.fast.passes.memory import FLOAT
-from minidl.fast.trace.indexing import converted
+from minidl.fast.trace.indexing import converted, gathered
 from minidl.fast.trace.symbols import Symbol, TraceError, held_as, tape_of
 from minidl.fast.trace.ufuncs import choose, kind_of
 
@@ -29,6 +29,10 @@ def _with_constants(rule: Callable[..., Any]) -> Callable[..., Any]:
 def _viewing(function: Callable[..., Any]) -> Callable[..., Any]:
     """The rule of a function that takes a view, or several."""
     return _with_constants(lambda x, *args, **options: x.viewed(lambda array: function(array, *args, **options)))
+
+
+def _picking(function: Callable[..., Any]) -> Callable[..., Any]:
+    return _with_constants(picking(function, lambda x, positions: gathered(x.plain(), np.asarray(positions))))
 
 
 def _reshape(x: Any, shape: Any, order: str = "C", *, copy: bool | None = None) -> Any:
@@ -140,7 +144,7 @@ def _surround(x: Any, widths: list[list[int]], value: Any) -> Any:
 
 def _repeat(x: Any, repeats: Any, axis: int | None = None) -> Any:
     if not isinstance(repeats, int) or axis is None:
-        return _with_constants(picking(np.repeat))(x, repeats, axis)
+        return _picking(np.repeat)(x, repeats, axis)
     after = normalize_axis_index(axis, x.ndim) + 1
     spread: Any = np.broadcast_to(np.expand_dims(x, after), (*x.shape[:after], repeats, *x.shape[after:]))
     return spread.copy().reshape(*x.shape[: after - 1], x.shape[axis] * repeats, *x.shape[after:])
@@ -165,7 +169,7 @@ RULES: dict[Any, Any] = {
     np.size: lambda x, axis=None: x.size if axis is None else x.shape[axis],
     np.result_type: _result_type,
     **{function: _viewing(function) for function in _VIEWS},
-    **{function: _with_constants(picking(function)) for function in _PICKS},
+    **{function: _picking(function) for function in _PICKS},
     np.flip: lambda x, axis=None: _viewing(np.flip)(x, axis) if x.ndim else x[()],
     np.reshape: _reshape,
     np.ravel: _ravel,
@@ -176,7 +180,7 @@ RULES: dict[Any, Any] = {
     np.zeros_like: _filling(0),
     np.empty_like: _filling(0),
     np.concatenate: _concatenate,
-    np.pad: padding(_surround),
+    np.pad: padding(_surround, _picking(np.pad)),
     np.repeat: _repeat,
     np.where: _where,
     np.clip: _clip,

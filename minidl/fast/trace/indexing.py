@@ -50,7 +50,7 @@ def _runs(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
     return flat[::length].copy(), offsets((flat.size // length,), (length,)), length
 
 
-def _gathered(x: Symbol, positions: np.ndarray) -> Symbol:
+def gathered(x: Symbol, positions: np.ndarray) -> Symbol:
     """A new symbol with the values at these offsets from the start of `x`."""
     result, (starts, in_order, length) = x.tape.new(positions.shape, x.dtype), _runs(positions)
     x.tape.call(
@@ -76,7 +76,7 @@ def _scatter(x: Symbol, entries: tuple[Any, ...], values: Symbol, adds: bool) ->
 def _get(x: Symbol, index: Any) -> Symbol:
     entries, is_basic = _entries(index)
     if not is_basic:
-        return _gathered(x, _positions(x, entries))
+        return gathered(x, _positions(x, entries))
     result = _view(x, entries)
     if not result.shape and ... not in entries:
         result = result.copy()

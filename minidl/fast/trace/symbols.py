@@ -166,7 +166,7 @@ class Symbol(_Unknown):
             return Symbol(self.tape, place, view.shape, view.strides, self.dtype, not is_read_only)
 
         views = function(array)
-        return [*map(as_symbol, views)] if isinstance(views, list | tuple) else as_symbol(views)
+        return [*map(as_symbol, views)] if isinstance(views, (list, tuple)) else as_symbol(views)
 
     def place_as(self, shape: Shape) -> Place:
         """Where an operation finds these values, broadcast to this shape."""
@@ -230,7 +230,7 @@ def _may_be_permuted(x: Any) -> bool:
     if isinstance(x, Symbol) and (x.is_plain or x.place.buffer.family_writes):
         return x.ndim > 1 and bool(x.place.buffer.family_writes)
     if not isinstance(x, _ARRAYS):
-        return isinstance(x, list | tuple) and any(map(_may_be_permuted, x))
+        return isinstance(x, (list, tuple)) and any(map(_may_be_permuted, x))
     strides = [abs(stride) for size, stride in zip(x.shape, x.strides, strict=True) if size > 1]
     return any(map(operator.le, strides, strides[1:], strict=False))
 

@@ -31,7 +31,8 @@ def _into_new(tape: Recorder, name: str, symbols: list[Symbol]) -> Symbol:
 def _one_by_one(name: str, *inputs: Any) -> Symbol:
     shape = _broadcast_shapes(inputs[0].shape, inputs[-1].shape)
     spread: list[Any] = [np.broadcast_to(each, shape) for each in (inputs[0], inputs[-1])]
-    out, x, y = inputs[0].tape.new(shape), *(each.plain() for each in spread)
+    x, y = (each.plain() for each in spread)
+    out = x.tape.new(shape)
     out.tape.call(one_by_one, 20 * out.size, out=out, x=x, y=y, function=SCALAR_FUNCTIONS.index(name), size=out.size)
     return out
 
