@@ -17,6 +17,7 @@ from minidl.sequential import Sequential
 from minidl.support import validation
 from minidl.support.arguments import real, whole
 from minidl.support.extras import require
+from minidl.support.sparse import without_duplicates
 
 require("sklearn", "scikit-learn")
 
@@ -27,7 +28,6 @@ from sklearn.utils.validation import check_is_fitted, check_random_state, valida
 
 __all__ = ["Classifier", "Regressor"]
 
-_TABLES = {"dtype": (np.float64, np.float32), "accept_sparse": "csr"}  # any other dtype becomes the first
 _FEWEST_TO_HOLD_OUT = 100  # a fifth of fewer rows says too little about when to stop
 
 
@@ -41,6 +41,11 @@ class _Table:
 
     def __getitem__(self, rows: np.ndarray) -> _Table:
         return _Table(self.x[rows], self.y[rows], None if self.weights is None else self.weights[rows])
+
+    def shares(self) -> np.ndarray:
+        """The rows' weights, scaled to sum to 1."""
+        weights = np.ones(len(self.y)) if self.weights is None else self.weights
+        return weights / weights.sum()
 
 
 class _Network(BaseEstimator):
@@ -100,7 +105,12 @@ class _Network(BaseEstimator):
 
     def _outputs(self, x: ArrayLike) -> np.ndarray:
         check_is_fitted(self, "model_")
-        return self.model_.predict(validate_data(self, x, reset=False, **_TABLES))
+        return self.model_.predict(self._checked(x, reset=False))
+
+    def _checked(self, x: ArrayLike, *y: ArrayLike, **options: bool) -> Any:
+        """A table of floats, and `y` if it is given. Any other dtype becomes float64."""
+        dtypes = (np.float64, np.float32)
+        return validate_data(self, without_duplicates(x), *y, dtype=dtypes, accept_sparse="csr", **options)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -111,8 +121,7 @@ class _Network(BaseEstimator):
 def _standardize(table: _Table, dtype: np.dtype) -> Layer:
     """A `Standardize` with the table's weighted mean and spread."""
     scaler = StandardScaler(with_mean=False).fit(table.x, sample_weight=table.weights)  # still finds the mean
-    weights = np.ones(len(table.y)) if table.weights is None else table.weights
-    used = (table.x != 0).T @ weights / weights.sum()
+    used = (table.x != 0).T @ table.shares()
     # A rare word or category has a tiny spread. Dividing by that would let it drown the other columns.
     size_when_used = np.sqrt((scaler.var_ + scaler.mean_**2) / np.where(used > 0, used, 1))
     spread = np.where((used > 0) & (used < 0.5), 2 * size_when_used, scaler.scale_)
@@ -131,10 +140,12 @@ def _when_to_stop(trained: Callable[[_Table, int], Sequential], table: _Table, l
     if len(table.y) < _FEWEST_TO_HOLD_OUT:
         return most
     shuffled = np.random.default_rng(0).permutation(len(table.y))
-    in_fifth = np.argsort(shuffled[np.argsort(table.y[shuffled, 0], kind="stable")]) % 5 == 4  # a fifth of each class
+    by_target = shuffled[np.argsort(table.y[shuffled, 0], stable=True)]
+    in_fifth = np.zeros(len(table.y), bool)
+    in_fifth[by_target[4::5]] = True  # a fifth of each class
     rest, held = table[~in_fifth], table[in_fifth]
-    shares = np.ones(len(held.y)) if held.weights is None else held.weights
-    shares, best, lowest = shares / shares.sum(), most, None
+    shares = held.shares()
+    best, lowest = most, None
     for epochs in lengths:
         losses = loss.rows(trained(rest, epochs).predict(held.x), held.y)[0]
         if lowest is None or losses @ shares < lowest @ shares:
@@ -149,7 +160,7 @@ def _when_to_stop(trained: Callable[[_Table, int], Sequential], table: _Table, l
 def _checked_weights(sample_weight: ArrayLike | None, rows: int) -> np.ndarray | None:
     if sample_weight is None:
         return None
-    weights = validation.sample_weights(np.asarray(sample_weight), rows)
+    weights = validation.sample_weights(sample_weight, rows)
     if not weights.any():
         raise ValueError("Every sample_weight is zero, so there is nothing to learn from.")
     return weights
@@ -228,7 +239,7 @@ class Classifier(ClassifierMixin, _Network):
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Train a new model. `sample_weight` weighs each row in the loss and in the scaling."""
         validation.check_same_order(X=X, y=y, sample_weight=sample_weight)
-        x, labels = validate_data(self, X, y, **_TABLES)
+        x, labels = self._checked(X, y)
         check_classification_targets(labels)
         classes, numbers = np.unique(labels, return_inverse=True)
         if len(classes) < 2:
@@ -277,7 +288,7 @@ class Regressor(RegressorMixin, _Network):
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Train a new model. `sample_weight` weighs each row in the loss and in the scaling."""
         validation.check_same_order(X=X, y=y, sample_weight=sample_weight)
-        x, targets = validate_data(self, X, y, multi_output=True, y_numeric=True, **_TABLES)
+        x, targets = self._checked(X, y, multi_output=True, y_numeric=True)
         weights = _checked_weights(sample_weight, x.shape[0])
         columns = targets.astype(np.float64).reshape(x.shape[0], -1)
         scaler = StandardScaler().fit(columns, sample_weight=weights)

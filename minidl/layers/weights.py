@@ -1,6 +1,6 @@
-"""A model's weights as a plain list of arrays, in Keras's order and layouts."""
+"""A model's weights as a plain list of arrays: layer by layer, each in Keras's order and layouts."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,7 +19,12 @@ def read(model: Chain) -> list[np.ndarray]:
 def write(model: Chain, arrays: Iterable[ArrayLike]) -> None:
     """Copy in weights, provided that all are right."""
     parameters = _weights(model)
-    given = [validation.numeric_array(f"arrays[{i}]", np.asarray(a)[None])[0] for i, a in enumerate(arrays)]
+    if isinstance(arrays, Mapping):
+        raise ValueError(
+            f"set_weights takes a list of arrays, but this is a dict with the keys {list(arrays)[:9]}. "
+            "Pass its values, in the order and the layouts of get_weights()."
+        )
+    given = [_numbers(f"arrays[{i}]", each) for i, each in enumerate(arrays)]
     shapes, expected = [array.shape for array in given], [each.value.shape for each in parameters]
     if shapes != expected:
         raise ValueError(
@@ -35,6 +40,12 @@ def write(model: Chain, arrays: Iterable[ArrayLike]) -> None:
     for layer in model.walk():
         if isinstance(layer, BatchNorm | Standardize):
             layer.weights_were_set()
+
+
+def _numbers(name: str, values: ArrayLike) -> np.ndarray:
+    if getattr(values, "ndim", None) == 0 or np.isscalar(values):  # a weight may be one number, which has no rows
+        return validation.numeric_array(name, [values])[0]
+    return validation.numeric_array(name, values)
 
 
 def _weights(model: Chain) -> list[Parameter]:

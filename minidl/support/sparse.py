@@ -11,6 +11,17 @@ def is_sparse(values: Any) -> bool:
     return hasattr(values, "tocsr")
 
 
+def without_duplicates(values: Any) -> Any:
+    """A sparse matrix as CSR that stores each cell once, with the value of `toarray()`. Anything else as it is."""
+    if not is_sparse(values):
+        return values
+    matrix = values.tocsr()
+    if not matrix.has_canonical_format:
+        matrix = matrix.copy()  # it may be the user's own
+        matrix.sum_duplicates()
+    return matrix
+
+
 class SparseRows:
     """Has the shape and the row indexing of the dense array that it stands for."""
 
@@ -18,7 +29,7 @@ class SparseRows:
         self.shape, self.ndim, self.dtype = matrix.shape, len(matrix.shape), matrix.dtype
         if self.ndim != 2:
             raise ValueError(f"Sparse input must be (rows, features), but its shape is {self.shape}.")
-        self.matrix, self.size = matrix.tocsr(), self.shape[0] * self.shape[1]
+        self.matrix, self.size = without_duplicates(matrix), self.shape[0] * self.shape[1]
 
     def __len__(self) -> int:
         return self.shape[0]

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import numbers
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -16,6 +16,7 @@ from minidl.support.threads import in_parallel
 Range = tuple[float, float]
 BLOCK_VALUES = 1 << 17  # few enough to stay in cache between two passes
 SHARED_VALUES = 1 << 21  # fewer are read sooner than another thread wakes
+_ADDED_DTYPE = 2  # `isbuiltin` of a dtype from another package, such as bfloat16 from ml_dtypes
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
@@ -66,6 +67,8 @@ def _not_numbers(name: str, array: np.ndarray, source: Any) -> ValueError:
             except ValueError:
                 found = position
                 break
+    if found and isinstance(array[found], Mapping):
+        return ValueError(f"{name} must hold numbers, but it holds dicts. To make a table, use pd.DataFrame({name}).")
     what = f"{_cell(name, found, source)} is {str(array[found])!r}" if found else f"it holds {array.dtype}"
     return ValueError(
         f"{name} must hold real numbers, but {what}. Correct it, or convert its column to numbers. "
@@ -87,30 +90,60 @@ def in_order(name: str, values: Any, columns: list[str] | None) -> Any:
 
 def numeric_array(name: str, values: Any) -> np.ndarray:
     """`values` as an array of numbers with at least one row. Only `x` may be sparse, and then it stays so."""
-    if type(values) is not np.ndarray and is_sparse(values):
-        if name != "x" or values.dtype.kind not in "biuf" or 0 in values.shape:
-            raise ValueError(f"{name} cannot be {values!r}. Only x may be sparse, with real numbers: use toarray().")
-        return cast(np.ndarray, SparseRows(values))
-    if isinstance(values, np.ndarray) and hasattr(values, "mask"):
-        values = np.ma.filled(values.astype(float), np.nan)
-    try:
-        array = np.asarray(values)
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"{name} must be an array of numbers with no gaps, in rows of one length. Pad shorter sequences with "
-            f"Embedding's padding= index, or pass batches that each have one length. ({error})"
-        ) from None
+    array = values if type(values) is np.ndarray else _converted(name, values)
     if array.dtype == object and not any(isinstance(item, str | bytes) for item in array.flat):
         # Such as a DataFrame that mixes booleans and numbers, or has pandas.NA in it.
         with contextlib.suppress(TypeError, ValueError):
             array = np.where(values.isna() if hasattr(values, "isna") else False, np.nan, array).astype(float)
     if array.dtype == object and array.size and np.ndim(array.flat[0]):
         return numeric_array(name, array.tolist())  # such as a Series of lists
-    if array.dtype.kind not in "biuf" and array.size:
+    if array.dtype.isbuiltin == _ADDED_DTYPE and np.can_cast(array.dtype, np.float32):
+        array = array.astype(np.float32)
+    if array.ndim == 0 or len(array) == 0:
+        raise ValueError(f"{name} has no rows: its shape is {array.shape}.")
+    if array.size == 0:
+        advice = " If it is from a file, check the separator, as in read_csv(sep=';')." if _is_labelled(values) else ""
+        raise ValueError(f"{name} has rows but no columns: its shape is {array.shape}.{advice}")
+    if array.dtype.kind not in "biuf":
         raise _not_numbers(name, array, values)
-    if array.ndim == 0 or array.size == 0:
-        raise ValueError(f"{name} has no rows, or they are empty: its shape is {array.shape}.")
     return array
+
+
+def _converted(name: str, values: Any) -> np.ndarray:
+    """An array of any dtype, from what is not a plain one."""
+    if is_sparse(values):
+        if name != "x" or values.dtype.kind not in "biuf":
+            raise ValueError(f"{name} cannot be {values!r}. Only x may be sparse, with real numbers: use toarray().")
+        return cast(np.ndarray, SparseRows(values))
+    if isinstance(values, Mapping):
+        by_class = "To weigh classes, use CrossEntropy(class_weight=)."
+        advice = by_class if name == "sample_weight" else f"Pass one of its values, or pd.DataFrame({name})."
+        raise ValueError(f"{name} must be an array, but it is a dict with the keys {list(values)[:9]}. {advice}")
+    if isinstance(values, np.ndarray) and hasattr(values, "mask"):
+        return np.ma.filled(values.astype(float), np.nan)
+    try:
+        array = np.asarray(_without_tensors(values))
+    except TypeError as error:
+        raise ValueError(f"{name} is a {type(values).__name__} that NumPy cannot read: {error}") from None
+    except ValueError as error:
+        raise ValueError(
+            f"{name} must be an array of numbers with no gaps, in rows of one length. Pad shorter sequences with "
+            f"Embedding's padding= index, or pass batches that each have one length. ({error})"
+        ) from None
+    if array.ndim == 0 and array.dtype.kind in "OSU":
+        raise ValueError(f"{name} must be an array, but it is the {type(values).__name__} {values!r:.80}.")
+    return array
+
+
+def _without_tensors(values: Any) -> Any:
+    """With arrays for PyTorch's tensors, which NumPy cannot read if they need a gradient or hold bfloat16."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(values, torch.Tensor):
+        is_foreign = values.is_floating_point() and values.dtype not in (torch.float16, torch.float32, torch.float64)
+        return (values.float() if is_foreign else values).numpy(force=True)
+    if torch and isinstance(values, list | tuple) and values and not isinstance(values[0], numbers.Number):
+        return [_without_tensors(each) for each in values]
+    return values
 
 
 def blocks(array: np.ndarray, values: int = BLOCK_VALUES) -> Iterator[slice]:
