@@ -92,6 +92,8 @@ def train(recipe: Recipe, tokens: np.ndarray, characters: int, seed: int) -> md.
 def read_text(file: Path | None) -> tuple[str, str]:
     """The text to learn, and its name."""
     if file:
+        if b"\0" in file.read_bytes():  # which would pass for UTF-8
+            raise ValueError(f"{file} has NUL bytes, so it is UTF-16, UTF-32 or not text. Save it as UTF-8.")
         try:
             return file.read_text(encoding="utf-8-sig"), str(file)
         except UnicodeDecodeError as error:

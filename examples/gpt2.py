@@ -12,7 +12,6 @@ from minidl import GELU, Dense, Embedding, LayerNorm, PositionEmbedding, Residua
 try:
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
-    from tokenizers.decoders import DecodeStream
 except ImportError as error:
     raise SystemExit(f'error: {error}. Install what this example needs with: pip install ".[examples]"') from None
 
@@ -95,15 +94,15 @@ if __name__ == "__main__":
 
     try:
         config = read_config(flags.weights)
-        tokenizer = Tokenizer.from_file(str(find(flags.weights, "tokenizer.json")))
+        tokenizer = Tokenizer.from_file(find(flags.weights, "tokenizer.json")).compile()
         model = pretrained(flags.weights)
         if flags.save:
             model.save(flags.save)
             print(f"Saved {flags.save}\n")
-    except Exception as error:  # which is all that tokenizers raises for a damaged file
+    except Exception as error:  # the Hub, tokenizers and safetensors each have errors of their own
         raise SystemExit(f"error: {error}") from None
 
     end_of_text = config["eos_token_id"]  # which also stands before a text's first token
     tokens = continuation(model, tokenizer.encode(flags.prompt).ids or [end_of_text], config["n_positions"], flags)
-    decoder = DecodeStream(skip_special_tokens=True)  # it holds back a character whose bytes span several tokens
-    show(flags.prompt, (decoder.step(tokenizer, token) or "" for token in iter(tokens.__next__, end_of_text)))
+    decoder = tokenizer.decode_stream(skip_special_tokens=True)  # holds back a character that spans several tokens
+    show(flags.prompt, (decoder.step(token) or "" for token in iter(tokens.__next__, end_of_text)))

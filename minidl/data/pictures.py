@@ -1,17 +1,14 @@
 """Preparing a picture of a handwritten digit the way MNIST's digits were prepared."""
 
-import contextlib
 import os
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from minidl.data.picture_files import open_picture
 from minidl.support.extras import require
 
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
 WORKING_SIZE = 640  # larger pictures are shrunk to this many pixels first
 SMALL = 100  # a picture of at most this many pixels a side is too coarse to show grain or ruled lines
 ZOOM = 6  # strokes are redrawn at this multiple of MNIST's resolution
@@ -27,7 +24,7 @@ def read_digit(path: str | os.PathLike[str]) -> np.ndarray:
     that is already in that style is left as it is.
 
     Args:
-        path: A JPEG, PNG, WebP, GIF, BMP, TIFF or PPM file. Reading it needs Pillow (the `image` extra).
+        path: A JPEG, PNG, WebP, AVIF, GIF, BMP, TIFF or PPM file. Reading it needs Pillow (the `image` extra).
 
     Raises:
         ValueError: The file is not a picture, is damaged or blank, or is past Pillow's size limit
@@ -61,23 +58,7 @@ def read_digit(path: str | os.PathLike[str]) -> np.ndarray:
 
 def _read_grey(path: Path) -> np.ndarray:
     """The upright picture's brightness, from 0 to 1."""
-    pillow = require("PIL.Image", "pillow")
-    with path.open("rb") as file, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="PIL.TiffImagePlugin")  # of damaged EXIF, which does no harm
-        try:
-            picture = pillow.open(file, formats=FORMATS)
-            picture.draft("L", (WORKING_SIZE, WORKING_SIZE))  # lets a JPEG decode at a fraction of its size
-            picture = _upright(picture)
-            if picture.mode == "LAB":
-                picture = picture.getchannel("L")
-            if picture.mode[0] in "IF":  # 16 or 32 bits, with no agreed value for white
-                grey = np.asarray(picture, np.float32)
-                return _shrink(grey / (grey.max() or 1))
-            grey, alpha = (_shrink(np.asarray(band)) / 255 for band in picture.convert("LA").split())
-        except pillow.UnidentifiedImageError:
-            raise ValueError(f"{path} is not a picture in {', '.join(FORMATS)}. Save it as JPEG or PNG.") from None
-        except (OSError, ValueError, SyntaxError, pillow.DecompressionBombError) as error:
-            raise ValueError(f"{path} is damaged or too large: {error}") from None
+    grey, alpha = (_shrink(np.asarray(band)) / 255 for band in open_picture(path, "LA", WORKING_SIZE).split())
     visible = alpha > alpha.max() / 2
     if visible.all() or not visible.any():
         return grey * visible
@@ -85,14 +66,6 @@ def _read_grey(path: Path) -> np.ndarray:
     is_sheet = outline.mean() > 0.9 and min(outline.shape) > 0.4 * max(outline.shape)
     # What is not transparent is either a sheet with the digit on it, or the strokes themselves.
     return np.where(alpha == alpha.max(), grey, np.median(grey[visible])) if is_sheet else alpha
-
-
-def _upright(picture: Any) -> Any:
-    picture.load()
-    # Pillow turns the pixels before it rewrites the EXIF, so one that is damaged past the orientation still counts.
-    with contextlib.suppress(Exception):
-        require("PIL.ImageOps", "pillow").exif_transpose(picture, in_place=True)
-    return picture
 
 
 def _is_prepared(grey: np.ndarray) -> bool:

@@ -54,6 +54,14 @@ def assert_looks_like(result, digit, likeness=0.9):
 
 
 @pytest.mark.parametrize("way", WAYS)
+def test_photos_read_like_the_originals(sample, read, way):
+    rng = np.random.default_rng(0)
+    for digit in sample[0][0][:4]:
+        assert_looks_like(read(photograph(digit, WAYS[way], rng)), digit, likeness=0.7)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", WAYS)
 def test_photos_are_recognised_within_three_points_of_the_originals(sample, model, read, way):
     x, y = (array[::10] for array in sample[1])
     rng = np.random.default_rng(0)
@@ -135,9 +143,14 @@ def test_exif_that_is_cut_short_counts_as_far_as_it_goes(five, read, kind):
         assert_looks_like(read(file.getvalue()), five)
 
 
+@pytest.mark.slow
 def test_a_full_size_phone_photo(five, read):
     photo = photograph(five, WAYS["combined"], np.random.default_rng(0), size=(4000, 3000))
     assert_looks_like(read(photo), five, likeness=0.8)
+
+
+def test_a_photo_that_is_shrunk_first(five, read):
+    assert_looks_like(read(Image.fromarray(scan(five)).resize((1400, 1400)), "large.jpg"), five)
 
 
 def test_mnist_digits_are_left_as_they_are(sample, read):
@@ -171,9 +184,10 @@ def test_a_blank_picture_is_refused(read, size, colour):
         {"ruled", "squared"},
     ],
 )
-def test_a_photo_of_bare_paper_is_refused(read, faults):
+@pytest.mark.parametrize("photos", [3, pytest.param(20, marks=pytest.mark.slow)])
+def test_a_photo_of_bare_paper_is_refused(read, faults, photos):
     rng = np.random.default_rng(0)
-    for _ in range(20):
+    for _ in range(photos):
         with pytest.raises(ValueError, match="looks blank"):
             read(photograph(np.zeros((28, 28, 1)), faults, rng))
 
@@ -196,6 +210,11 @@ def test_half_a_picture_is_refused(five, read, way):
     content = photograph(five, WAYS[way], np.random.default_rng(0))
     with pytest.raises(ValueError, match="damaged"):
         read(content[: len(content) // 2])
+
+
+def test_pixels_that_are_not_numbers_are_refused(five, read):
+    with pytest.raises(ValueError, match="NaN or infinite"):
+        read(Image.fromarray(np.where(scan(five) > 0, np.float32(1), np.nan)), "holes.tif")
 
 
 def test_a_picture_that_declares_too_many_pixels_is_refused(read):

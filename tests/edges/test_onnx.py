@@ -182,7 +182,7 @@ def test_unix_times_keep_their_digits_inside_a_branch(tmp_path):
 @pytest.mark.parametrize("row", [[1, 0, 2], [1, 2, 3, 4]], ids=["padding in the middle", "longer than the positions"])
 def test_a_sequence_that_predict_refuses_is_an_error(row, tmp_path):
     path = exported(scrambled([Embedding(9, 2, padding=0), minidl.PositionEmbedding(3)], (3,)), tmp_path)
-    with pytest.raises(Exception, match="out of (data )?bounds"):
+    with pytest.raises(Exception, match=r"out of (data )?bounds"):
         runner.run(path, np.array([row]))
 
 
@@ -228,7 +228,7 @@ def test_column_names_are_kept(tmp_path):
 @pytest.mark.parametrize("index", [-1, 9])
 def test_an_index_outside_the_table_is_an_error_as_in_predict(index, tmp_path):
     path = exported(scrambled([Embedding(9, 2)], (1,)), tmp_path)
-    with pytest.raises(Exception, match="out of (data )?bounds"):
+    with pytest.raises(Exception, match=r"out of (data )?bounds"):
         runner.run(path, np.array([[index]]))
 
 

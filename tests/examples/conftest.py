@@ -1,33 +1,17 @@
 import importlib
 import os
+import runpy
 import socket
-import subprocess
 import sys
+import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from minidl.data import load_mnist_sample, write_idx
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
-
-
-@pytest.fixture
-def run(tmp_path):
-    """Runs an example with no data set at hand, and with every download sent to a port that refuses it."""
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))  # ours, so nothing else can take it, and never listening
-        proxy = f"http://127.0.0.1:{closed.getsockname()[1]}"
-        env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
-        env |= {"http_proxy": proxy, "https_proxy": proxy}
-        env |= {"MINIDL_DATA": str(tmp_path / "no-data"), "MINIDL_BACKEND": "numpy"}
-
-        def run_example(name, *flags, succeeds=True):
-            command = [sys.executable, EXAMPLES / f"{name}.py", *flags]
-            done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=300)
-            assert (done.returncode == 0) == succeeds, done.stderr
-            assert "Traceback" not in done.stderr and "Warning" not in done.stderr
-            return done.stdout if succeeds else done.stderr
-
-        yield run_example
 
 
 @pytest.fixture
@@ -35,3 +19,70 @@ def imported(monkeypatch):
     """Imports an example by its name."""
     monkeypatch.syspath_prepend(EXAMPLES)
     return importlib.import_module
+
+
+@pytest.fixture
+def offline(tmp_path, monkeypatch):
+    """No data set is at hand, and every download is sent to a port that refuses it."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))  # ours, so nothing else can take it, and never listening
+        for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+            monkeypatch.delenv(name)
+        for name in ("http_proxy", "https_proxy"):
+            monkeypatch.setenv(name, f"http://127.0.0.1:{closed.getsockname()[1]}")
+        monkeypatch.setenv("MINIDL_DATA", str(tmp_path / "no-data"))
+        yield
+
+
+@pytest.fixture
+def run(offline, tmp_path, monkeypatch, capsys):
+    """Runs an example as `__main__` in `tmp_path`, where a warning is an error.
+
+    Returns what it printed or, if it is meant to fail, its complaint.
+    """
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MINIDL_BACKEND", "numpy")
+
+    def run_example(name, *flags, succeeds=True):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, flags)])
+        code = None
+        with warnings.catch_warnings(action="error"):
+            try:
+                runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+            except SystemExit as stopped:
+                code = stopped.code
+        assert (not code) == succeeds, code
+        if succeeds:
+            return capsys.readouterr().out
+        printed = capsys.readouterr()
+        print(printed.out, end="")  # for a test that wants both
+        return printed.err + (code if isinstance(code, str) else "")
+
+    return run_example
+
+
+@pytest.fixture(scope="session")
+def few_digits(tmp_path_factory):
+    """A folder like MNIST's, with 300 digits to train on and 100 to score on."""
+    folder, rng = tmp_path_factory.mktemp("few digits"), np.random.default_rng(0)
+    for name, count, (x, y) in zip(("train", "t10k"), (300, 100), load_mnist_sample(), strict=True):
+        rows = rng.permutation(len(x))[:count]
+        write_idx(folder / f"{name}-images-idx3-ubyte", (x[rows, ..., 0] * 255).round().astype(np.uint8))
+        write_idx(folder / f"{name}-labels-idx1-ubyte", y[rows].astype(np.uint8))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def downloaded():
+    """Gives the folder with these files of a model on the Hub. Skips the test if they cannot be had."""
+    hub = pytest.importorskip("huggingface_hub")
+
+    def download(model, *files):
+        try:
+            paths = [hub.hf_hub_download(model, file) for file in files]
+        except OSError as error:
+            pytest.skip(f"needs {model}: {error}")
+        return Path(paths[0]).parent
+
+    return download

@@ -1,5 +1,6 @@
 import csv
 import importlib
+import shutil
 import subprocess
 import sys
 from argparse import Namespace
@@ -8,74 +9,64 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from minidl.data import load_mnist_sample, write_idx
+from minidl.data import read_idx, write_idx
 from minidl.support.threads import thread_count
 
 joblib = pytest.importorskip("joblib")
 pytest.importorskip("matplotlib")
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-GRID = "--depths 1 2 --widths 20 --rates 0.01 3 1e300 --seeds 2 --epochs 3 --batch-size 20"
+GRID = "--depths 1 2 --widths 20 --rates 0.01 3 1e300 --seeds 2 --epochs 10 --batch-size 10"
 
 
-def write_data(folder, wrong_test_labels=False):
-    for name, (x, y) in zip(("train", "t10k"), load_mnist_sample(), strict=True):
-        labels = (y + 1) % 10 if wrong_test_labels and name == "t10k" else y
-        write_idx(folder / f"{name}-images-idx3-ubyte", (x[:3000, ..., 0] * 255).round().astype(np.uint8))
-        write_idx(folder / f"{name}-labels-idx1-ubyte", labels[:3000].astype(np.uint8))
+@pytest.fixture
+def compare(run, few_digits, tmp_path):
+    """Gives what the example printed, and the rows of its CSV file."""
 
+    def run_example(flags, data=few_digits, succeeds=True):
+        output = run("compare_networks", "--data", data, "--output", "out", *flags.split(), succeeds=succeeds)
+        return output, list(csv.DictReader((tmp_path / "out/comparison.csv").read_text().splitlines()))
 
-def run(folder, flags):
-    """The finished process, and the rows of its CSV file."""
-    command = [sys.executable, EXAMPLES / "compare_networks.py", "--data", ".", "--output", "out"]
-    result = subprocess.run([*command, *flags.split()], cwd=folder, capture_output=True, text=True, timeout=300)
-    assert "Traceback" not in result.stderr, result.stderr
-    return result, list(csv.DictReader((folder / "out/comparison.csv").read_text().splitlines()))
+    return run_example
 
 
 def without_times(rows):
     return [row | {"seconds": None} for row in rows]
 
 
-@pytest.fixture(scope="module")
-def local(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("local")
-    write_data(folder)
-    return folder, *run(folder, f"{GRID} --jobs 2")
-
-
-def test_table_csv_and_plot_rank_every_candidate(local):
-    folder, result, rows = local
-    assert result.returncode == 0
+def test_table_csv_and_plot_rank_every_candidate_and_those_that_diverge_last(compare, tmp_path):
+    output, rows = compare(f"{GRID} --jobs 1")
     assert [float(row["lr"]) for row in rows] == [3, 3, 0.01, 0.01, 1e300, 1e300]
     best = rows[0]
-    assert float(best["val_accuracy"]) > 0.6 and float(best["spread"]) > 0 and float(best["seconds"]) > 0
-    assert f"{float(best['val_accuracy']):.2%}" in result.stdout
-    assert f"Winner: depth {best['depth']}, width 20, learning rate 3\n" in result.stdout
-    assert result.stdout.count("test set") == 1
-    assert (folder / "out/comparison.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_a_diverging_candidate_is_a_row(local):
-    _, result, rows = local
+    assert float(best["val_accuracy"]) > 0.4 and float(best["spread"]) > 0 and float(best["seconds"]) > 0
+    assert f"{float(best['val_accuracy']):.2%}" in output
+    assert f"Winner: depth {best['depth']}, width 20, learning rate 3\n" in output
+    assert output.count("test set") == 1
+    assert (tmp_path / "out/comparison.png").read_bytes().startswith(b"\x89PNG")
     assert [(row["diverged"], row["val_accuracy"]) for row in rows[-2:]] == [("2", "")] * 2
-    assert result.stdout.count("diverged with 2 of 2 seeds") == 2
+    assert output.count("diverged with 2 of 2 seeds") == 2
 
 
-def test_there_is_no_winner_if_all_diverge(tmp_path):
-    write_data(tmp_path)
-    result, rows = run(tmp_path, "--depths 1 --widths 5 --rates 1e300 --seeds 1 --jobs 1")
-    assert (result.returncode, len(rows)) == (1, 1)
-    assert "no winner" in result.stderr and "test set" not in result.stdout
+def test_there_is_no_winner_if_all_diverge(compare, capsys):
+    error, rows = compare("--depths 1 --widths 5 --rates 1e300 --seeds 1 --jobs 1", succeeds=False)
+    assert len(rows) == 1 and "no winner" in error and "test set" not in capsys.readouterr().out
 
 
-def test_the_test_set_has_no_say_in_the_ranking(local, tmp_path):
-    write_data(tmp_path, wrong_test_labels=True)
-    result, rows = run(tmp_path, f"{GRID} --jobs 1")
-    assert without_times(rows) == without_times(local[2])
-    assert result.stdout.splitlines()[-2] != local[1].stdout.splitlines()[-2]
+def test_the_test_set_has_no_say_in_the_ranking(compare, few_digits, tmp_path):
+    labels = shutil.copytree(few_digits, tmp_path / "wrong") / "t10k-labels-idx1-ubyte"
+    write_idx(labels, (read_idx(labels) + 1) % 10)
+    flags = "--depths 1 --widths 10 20 --rates 3 --seeds 1 --batch-size 10 --jobs 1"
+    (output, rows), (other_output, other_rows) = compare(flags), compare(flags, labels.parent)
+    assert without_times(rows) == without_times(other_rows)
+    assert output.splitlines()[-2] != other_output.splitlines()[-2]
 
 
+@pytest.mark.slow
+def test_two_processes_give_the_results_of_one(compare):
+    assert without_times(compare(f"{GRID} --jobs 2")[1]) == without_times(compare(f"{GRID} --jobs 1")[1])
+
+
+@pytest.mark.slow
 def test_each_local_worker_has_one_thread_whatever_the_environment_asks(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
     for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
@@ -84,9 +75,12 @@ def test_each_local_worker_has_one_thread_whatever_the_environment_asks(monkeypa
         assert joblib.Parallel()(joblib.delayed(thread_count)() for _ in range(4)) == [1] * 4
 
 
-def test_a_dask_cluster_without_the_examples_or_the_data_gives_the_same_results(local, tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_a_dask_cluster_without_the_examples_or_the_data_gives_the_same_results(
+    compare, few_digits, tmp_path, monkeypatch
+):
     distributed = pytest.importorskip("distributed")
-    write_data(tmp_path)
+    _, expected = compare(f"{GRID} --jobs 1")
     monkeypatch.setattr(sys, "path", [path for path in sys.path if Path(path) != EXAMPLES])
     cluster = distributed.LocalCluster(
         n_workers=2,
@@ -98,9 +92,10 @@ def test_a_dask_cluster_without_the_examples_or_the_data_gives_the_same_results(
     )
     with cluster, distributed.Client(cluster) as client:
         assert not any(client.run(importlib.util.find_spec, "common").values())
-        result, rows = run(tmp_path, f"{GRID} --scheduler {cluster.scheduler_address}")
+        flags = ["--data", few_digits, *GRID.split(), "--scheduler", cluster.scheduler_address]
+        subprocess.run([sys.executable, EXAMPLES / "compare_networks.py", *flags], check=True, timeout=300)
         tasks_done = client.run(lambda dask_worker: dask_worker.state.executed_count)
         assert list(client.run(thread_count).values()) == [1, 1]
-    assert result.returncode == 0
-    assert without_times(rows) == without_times(local[2])
+    rows = csv.DictReader((tmp_path / "comparison.csv").read_text().splitlines())
+    assert without_times(rows) == without_times(expected)
     assert len(tasks_done) == 2 and min(tasks_done.values()) > 0

@@ -1,13 +1,15 @@
-"""The examples, run as a user runs them: as processes, from another folder."""
+"""The MNIST examples and the table, run from their command lines in another folder."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import minidl
-from minidl.data import load_mnist_sample
+from minidl.data import load_mnist, load_mnist_sample
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SAMPLE = Path(minidl.data.__file__).with_name("mnist-sample")
@@ -20,6 +22,7 @@ def last_score(output):
     return [int(n.replace(",", "")) for n in re.findall(r"([\d,]+) / ([\d,]+) \(", output)[-1]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MNIST_EXAMPLES)
 def test_learns_and_saves_the_model_that_it_scored(run, tmp_path, name):
     output = run(name, "--data", SAMPLE, "--save", "digits.safetensors")
@@ -32,8 +35,16 @@ def test_learns_and_saves_the_model_that_it_scored(run, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", MNIST_EXAMPLES)
-def test_falls_back_to_the_sample_and_says_so(run, name):
-    output = run(name, "--epochs", "1", "--hidden", "16")
+def test_a_short_run_beats_chance_and_saves_the_model_that_it_scored(run, few_digits, tmp_path, name):
+    flags = ["--epochs", "2", "--batch-size", "20", "--hidden", "32", "--save", "digits.safetensors"]
+    right, total = last_score(run(name, "--data", few_digits, *flags))
+    x, y = load_mnist(few_digits)[1]
+    assert total == len(y) and right > 0.5 * total
+    assert (minidl.load(tmp_path / "digits.safetensors").predict(x).argmax(axis=1) == y).sum() == right
+
+
+def test_falls_back_to_the_sample_and_says_so(run):
+    output = run("mnist_softmax", "--epochs", "1", "--hidden", "16")
     assert "Could not download" in output and "bundled sample test set" in output
     assert "MNIST test set" not in output
     assert last_score(output)[1] == len(load_mnist_sample()[1][1])
@@ -48,8 +59,8 @@ def test_wrong_data_folder_is_an_error(run, tmp_path, name, exists):
     assert "elsewhere" in error and "Could not download" not in error
 
 
-def test_network_1_ends_with_both_recipes_side_by_side(run):
-    output = run("mnist_mlp", "--data", SAMPLE, "--epochs", "2")
+def test_network_1_ends_with_both_recipes_side_by_side(run, few_digits):
+    output = run("mnist_mlp", "--data", few_digits, "--epochs", "2")
     assert [line.split()[0] for line in output.splitlines()[-3:]] == ["recipe", "published", "tuned"]
 
 
@@ -63,6 +74,15 @@ def test_network_2_takes_the_overrides(run, tmp_path):
 
 
 @pytest.mark.parametrize("name", DRAWING_EXAMPLES)
+def test_a_short_run_draws_a_sheet_of_digits(run, few_digits, tmp_path, name):
+    imread = pytest.importorskip("matplotlib.image").imread
+    run(name, "--data", few_digits, "--epochs", "1", "--picture", "out/digits.png")
+    drawn = imread(tmp_path / "out/digits.png")[..., 0]
+    assert drawn.shape == (560, 560) and np.ptp(drawn) > 0.1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", DRAWING_EXAMPLES)
 def test_draws_ink_where_digits_have_it(run, tmp_path, name):
     imread = pytest.importorskip("matplotlib.image").imread
     run(name, "--data", SAMPLE, "--epochs", "1", "--picture", "out/digits.png")
@@ -72,8 +92,10 @@ def test_draws_ink_where_digits_have_it(run, tmp_path, name):
     assert drawn.std(axis=(0, 2)).max() > 0.1  # and they are not all the same
 
 
-def test_table_regression(run):
-    output = run("table_regression")
+def test_table_regression_as_a_process(offline, tmp_path, monkeypatch):
+    monkeypatch.setenv("MINIDL_BACKEND", "numpy")
+    command = [sys.executable, "-W", "error", EXAMPLES / "table_regression.py"]
+    output = subprocess.check_output(command, cwd=tmp_path, text=True)
     trained, loaded = map(float, re.findall(r"R2 .*: (\S+)", output))
     assert trained == loaded > 0.95
     assert int(re.search(r"Stopped after (\d+)", output)[1]) < 300

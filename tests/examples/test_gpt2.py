@@ -6,15 +6,15 @@ from safetensors.numpy import load_file, save_file
 
 import minidl
 
-hub = pytest.importorskip("huggingface_hub")
-tokenizers = pytest.importorskip("tokenizers")
+pytest.importorskip("huggingface_hub")
+pytest.importorskip("tokenizers")
 
 CONFIG = {"model_type": "gpt2", "vocab_size": 257, "n_embd": 16, "n_positions": 24, "n_layer": 2, "n_head": 4}
 CONFIG |= {"layer_norm_epsilon": 1e-3, "bos_token_id": 256, "eos_token_id": 256}
 
 
 def write_random_gpt2(folder, prefix="transformer.", **settings):
-    """A folder like a published one, with a token for each byte and one for the end of a text."""
+    """A folder like a published one, but for its tokenizer."""
     config, d = CONFIG | settings, CONFIG["n_embd"]
     inner = config.get("n_inner", 4 * d)
     block = {"ln_1": (d,), "attn.c_attn": (d, 3 * d), "attn.c_proj": (d, d)}
@@ -30,11 +30,19 @@ def write_random_gpt2(folder, prefix="transformer.", **settings):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config))
 
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = tokenizers.ByteLevelBPETokenizer({letter: i for i, letter in enumerate(alphabet)}, [])
-    tokenizer.add_special_tokens(["<|endoftext|>"])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    return tokenizer
+
+@pytest.fixture
+def tokenizer(tmp_path):
+    """Has a token for each byte and one for the end of a text, and is written to the folder."""
+    tokenizers = pytest.importorskip("tokenizers", minversion="1")  # transformers holds it below that
+    letters = [*range(33, 127), *range(161, 173), *range(174, 324)]  # how GPT-2 spells the 256 bytes
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+    end = {"id": 256, "content": "<|endoftext|>", "special": True}
+    end |= dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    model = {"type": "BPE", "vocab": {chr(letter): i for i, letter in enumerate(letters)}, "merges": []}
+    parts = {"model": model, "added_tokens": [end], "pre_tokenizer": byte_level, "decoder": byte_level}
+    (tmp_path / "tokenizer.json").write_text(json.dumps({"version": "1.0", **parts}))
+    return tokenizers.Tokenizer.from_file(tmp_path / "tokenizer.json").compile()
 
 
 def assert_logits_match_transformers(model, source, batches, tolerance):
@@ -63,31 +71,22 @@ def test_float16_weights_are_read(imported, tmp_path):
         np.testing.assert_array_equal(got, wanted.astype(np.float16))
 
 
-@pytest.fixture(scope="module")
-def published():
-    """The name of the real model. Skips the test if it cannot be downloaded, or has nothing to be compared with."""
-    pytest.importorskip("torch"), pytest.importorskip("transformers")
-    try:
-        for file in ("config.json", "tokenizer.json", "model.safetensors"):
-            hub.hf_hub_download("distilbert/distilgpt2", file)
-    except OSError as error:
-        pytest.skip(f"needs distilbert/distilgpt2: {error}")
-    return "distilbert/distilgpt2"
-
-
-def test_published_weights_give_the_logits_of_transformers_through_a_file(imported, published, tmp_path, backend):
+@pytest.mark.slow
+def test_published_weights_give_the_logits_of_transformers_through_a_file(imported, downloaded, tmp_path, backend):
+    transformers, published = pytest.importorskip("transformers"), "distilbert/distilgpt2"
+    downloaded(published, "config.json", "tokenizer.json", "model.safetensors")
     example, file = imported("gpt2"), tmp_path / "gpt2.safetensors"
     example.pretrained(published).save(file)
     model = minidl.load(file)
     file.unlink()
-    tokenizer = tokenizers.Tokenizer.from_file(str(example.find(published, "tokenizer.json")))
-    tokens = np.array(tokenizer.encode((imported("char_model").MANUAL.parent / "LICENSE").read_text()).ids)
+    text = (imported("char_model").MANUAL.parent / "LICENSE").read_text()
+    tokens = np.array(transformers.AutoTokenizer.from_pretrained(published).encode(text))
     assert_logits_match_transformers(model, published, [tokens[None, :7], tokens[:200].reshape(2, 100)], 1e-3)
 
 
 @pytest.mark.parametrize("prompt", ["", "Café", "A prompt that is longer than the model's positions"])
-def test_continues_a_prompt_with_the_model_that_it_saves(run, tmp_path, prompt):
-    tokenizer = write_random_gpt2(tmp_path)
+def test_continues_a_prompt_with_the_model_that_it_saves(run, tokenizer, tmp_path, prompt):
+    write_random_gpt2(tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")
     tensors["transformer.wte.weight"][94:] *= 0.01  # so that it writes only the printable ASCII characters
     save_file(tensors, tmp_path / "model.safetensors")
@@ -98,15 +97,21 @@ def test_continues_a_prompt_with_the_model_that_it_saves(run, tmp_path, prompt):
     assert output == f"Saved saved\n\n{tokenizer.decode(tokens)}\n"
 
 
-def test_stops_at_the_end_of_a_text(run, imported, tmp_path):
-    tokenizer = write_random_gpt2(tmp_path)
+def test_a_character_of_several_tokens_is_written_whole(run, imported, tokenizer, tmp_path, monkeypatch):
+    write_random_gpt2(tmp_path)
+    monkeypatch.setattr(imported("writing"), "continuation", lambda *_: iter(tokenizer.encode("é€").ids))
+    assert run("gpt2", "Caf", "--weights", ".") == "Café€\n"
+
+
+def test_stops_at_the_end_of_a_text(run, imported, tokenizer, tmp_path):
+    write_random_gpt2(tmp_path)
     likeliest = imported("gpt2").pretrained(str(tmp_path)).predict([tokenizer.encode("Hi").ids])[0, -1].argmax()
     write_random_gpt2(tmp_path, eos_token_id=int(likeliest))
     assert run("gpt2", "Hi", "--weights", ".", "--temperature", "0") == "Hi\n"
 
 
 @pytest.mark.parametrize("file", ["config.json", "tokenizer.json", "model.safetensors"])
-def test_a_missing_file_is_named(run, tmp_path, file):
+def test_a_missing_file_is_named(run, tokenizer, tmp_path, file):
     write_random_gpt2(tmp_path)
     (tmp_path / file).unlink()
     assert f"no {file}" in run("gpt2", "--weights", ".", succeeds=False)

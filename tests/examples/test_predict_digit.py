@@ -1,71 +1,72 @@
 import re
-import subprocess
-import sys
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+import minidl
 from minidl import CrossEntropy, Dense, Flatten, QuadraticCost, Sequential, Sigmoid
-from minidl.data import load_mnist_sample, read_digit, write_idx
+from minidl.data import load_mnist_sample, read_digit
 
 Image = pytest.importorskip("PIL.Image")
 photos = pytest.importorskip("photos")
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+SAMPLE = Path(minidl.data.__file__).with_name("mnist-sample")
 
 
-def run(folder, *arguments, script="predict_digit.py"):
-    command = [sys.executable, EXAMPLES / script, *arguments]
-    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=200)
-    assert "Traceback" not in result.stderr, result.stderr
-    return result
+def pixels(path):
+    with Image.open(path) as picture:
+        return np.asarray(picture.convert("L"))
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    """The bundled sample as IDX files, and photos of ten test digits, each named after its digit."""
+def originals(tmp_path_factory):
+    """Photos of ten test digits, each named after its digit, and a model."""
     folder, rng = tmp_path_factory.mktemp("digits"), np.random.default_rng(0)
-    for name, (x, y) in zip(("train", "t10k"), load_mnist_sample(), strict=True):
-        write_idx(folder / f"{name}-images-idx3-ubyte", (x[..., 0] * 255).round().astype(np.uint8))
-        write_idx(folder / f"{name}-labels-idx1-ubyte", y.astype(np.uint8))
+    x, y = load_mnist_sample()[1]
     for digit in range(10):
         (folder / f"{digit}.jpg").write_bytes(photos.photograph(x[y == digit][0], photos.WAYS["combined"], rng))
     Sequential([Flatten(), Dense(10), Sigmoid()], input_shape=(28, 28, 1)).save(folder / "untrained")
     return folder
 
 
-def test_from_training_with_save_and_plot_to_reading_photos(folder):
+@pytest.fixture
+def folder(originals, tmp_path):
+    return shutil.copytree(originals, tmp_path, dirs_exist_ok=True)
+
+
+def test_from_training_with_save_and_plot_to_reading_photos(run, folder):
     pytest.importorskip("matplotlib")
-    flags = ["--data", ".", "--recipe", "tuned", "--save", "new/model.safetensors", "--plot", "plots"]
-    assert run(folder, *flags, script="mnist_mlp.py").returncode == 0
-    plots = {path.stem for path in (folder / "plots").iterdir() if np.ptp(Image.open(path).convert("L"))}
+    flags = ["--data", SAMPLE, "--recipe", "tuned", "--save", "new/model.safetensors", "--plot", "plots"]
+    run("mnist_mlp", *flags)
+    plots = {path.stem for path in (folder / "plots").iterdir() if np.ptp(pixels(path))}
     assert plots == {"curves", "confusion_matrix", "worst_mistakes", "first_layer_weights"}
 
-    result = run(folder, "new/model.safetensors", *(f"{digit}.jpg" for digit in range(10)))
-    answers = re.findall(r"(\d)\.jpg: (\d) \([\d.]+% sure\)", result.stdout)
-    assert (result.returncode, len(answers)) == (0, 10)
+    output = run("predict_digit", "new/model.safetensors", *(f"{digit}.jpg" for digit in range(10)))
+    answers = re.findall(r"(\d)\.jpg: (\d) \([\d.]+% sure\)", output)
+    assert len(answers) == 10
     assert sum(true == said for true, said in answers) >= 8
 
 
-def test_bad_pictures_are_named_and_lose_no_others(folder):
+def test_bad_pictures_are_named_and_lose_no_others(run, folder, capsys):
     (folder / "page.jpg").write_text("<html>")
     Image.new("L", (200, 200), "white").save(folder / "blank.png")
-    result = run(folder, "untrained", "page.jpg", "3.jpg", "blank.png", "gone.png", ".", "7.jpg")
-    assert result.returncode == 1
-    assert [line[:5] for line in result.stdout.splitlines()] == ["3.jpg", "7.jpg"]
-    assert all(text in result.stderr for text in ("page.jpg is not a picture", "blank.png looks", "gone.png"))
+    pictures = ["page.jpg", "3.jpg", "blank.png", "gone.png", ".", "7.jpg"]
+    errors = run("predict_digit", "untrained", *pictures, succeeds=False)
+    assert [line[:5] for line in capsys.readouterr().out.splitlines()] == ["3.jpg", "7.jpg"]
+    assert all(text in errors for text in ("page.jpg is not a picture", "blank.png looks", "gone.png"))
 
 
-def test_the_preview_shows_what_the_network_saw_and_replaces_only_a_preview(folder):
+def test_the_preview_shows_what_the_network_saw_and_replaces_only_a_preview(run, folder):
     for name in ("3.jpg", "7.jpg"):
-        assert run(folder, "untrained", name, "--preview", "out/seen.png").returncode == 0
-        shown = np.asarray(Image.open(folder / "out/seen.png"))[6:174:6, 6:174:6]
+        run("predict_digit", "untrained", name, "--preview", "out/seen.png")
+        shown = pixels(folder / "out/seen.png")[6:174:6, 6:174:6]
         np.testing.assert_allclose(shown / 255, read_digit(folder / name)[..., 0], atol=1 / 255)
 
-    Image.open(folder / "3.jpg").save(folder / "mine.png")
+    Image.fromarray(pixels(folder / "3.jpg")).save(folder / "mine.png")
     before = (folder / "mine.png").read_bytes()
-    assert "would overwrite" in run(folder, "untrained", "--preview", "mine.png", "7.jpg").stderr
+    assert "would overwrite" in run("predict_digit", "untrained", "--preview", "mine.png", "7.jpg", succeeds=False)
     assert (folder / "mine.png").read_bytes() == before
 
 
@@ -77,16 +78,15 @@ def test_the_preview_shows_what_the_network_saw_and_replaces_only_a_preview(fold
         ([Sigmoid()], QuadraticCost(), [-50] * 8 + [0, 50], "9 (66.7% sure)"),
     ],
 )
-def test_confidence_suits_the_models_outputs(folder, ending, loss, bias, answer):
+def test_confidence_suits_the_models_outputs(run, folder, ending, loss, bias, answer):
     model = Sequential([Dense(10), *ending], input_shape=784, loss=loss)
     model.set_weights([np.zeros((784, 10)), bias])
     model.save(folder / "fixed")
-    assert run(folder, "fixed", "3.jpg").stdout == f"3.jpg: {answer}\n"
+    assert run("predict_digit", "fixed", "3.jpg") == f"3.jpg: {answer}\n"
 
 
 @pytest.mark.parametrize("name", ["table-model", "3.jpg", "gone"])
-def test_a_wrong_model_is_one_line_that_names_it(folder, name):
+def test_a_wrong_model_is_one_line_that_names_it(run, folder, name):
     Sequential([Dense(1)], input_shape=4).save(folder / "table-model")
-    result = run(folder, name, "7.jpg")
-    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1)
-    assert name in result.stderr
+    error = run("predict_digit", name, "7.jpg", succeeds=False)
+    assert name in error and "\n" not in error
