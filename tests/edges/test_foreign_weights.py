@@ -1,5 +1,7 @@
 """The manual's rules for bringing weights across give the other framework's outputs."""
 
+from importlib.util import find_spec
+
 import numpy as np
 import pytest
 
@@ -8,11 +10,48 @@ import minidl as md
 RNG = np.random.default_rng(0)
 
 
-def test_weights_from_keras(monkeypatch, tmp_path):
-    pytest.importorskip("torch")
-    monkeypatch.setenv("KERAS_BACKEND", "torch")
+@pytest.fixture
+def keras(monkeypatch, tmp_path):
+    monkeypatch.setenv("KERAS_BACKEND", "torch" if find_spec("torch") else "jax")
     monkeypatch.setenv("KERAS_HOME", str(tmp_path))
-    keras = pytest.importorskip("keras")
+    return pytest.importorskip("keras", exc_type=ImportError)
+
+
+def scramble(model):
+    model.set_weights([RNG.normal(0, 0.5, each.shape) for each in model.get_weights()])
+
+
+def test_branches_from_keras_go_by_name_and_not_in_its_order(keras):
+    names = ["left_1", "left_2", "right_1", "right_2", "inner", "shortcut"]
+    left_1, left_2, right_1, right_2, inner, shortcut = (keras.layers.Dense(4, name=name) for name in names)
+    start, x = keras.Input((4,)), RNG.standard_normal((5, 4), np.float32)
+    joined = keras.layers.Concatenate()([left_2(left_1(start)), right_2(right_1(start))])
+    theirs = keras.Model(start, inner(joined) + shortcut(joined))
+    scramble(theirs)
+    branches = md.Parallel([[md.Dense(4), md.Dense(4)], [md.Dense(4), md.Dense(4)]])
+    ours = md.Sequential([branches, md.Residual([md.Dense(4)], shortcut=[md.Dense(4)])], input_shape=(4,))
+
+    ours.set_weights(theirs.get_weights())
+    assert np.abs(ours.predict(x) - theirs.predict(x, verbose=0)).max() > 0.1
+    ours.set_weights([array for name in names for array in theirs.get_layer(name).get_weights()])
+    np.testing.assert_allclose(ours.predict(x), theirs.predict(x, verbose=0), atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["RNN", "GRU", "LSTM"])
+def test_a_masked_recurrence_is_keras_at_real_steps_and_zero_at_padded_ones(keras, kind):
+    x = np.array([[3, 4, 0, 0], [0, 0, 2, 1]])
+    recurrence = getattr(keras.layers, {"RNN": "SimpleRNN"}.get(kind, kind))(3, return_sequences=True)
+    theirs = keras.Sequential([keras.Input((4,)), keras.layers.Embedding(5, 2, mask_zero=True), recurrence])
+    scramble(theirs)
+    ours = md.Sequential([md.Embedding(5, 2, padding=0), getattr(md, kind)(3, return_sequences=True)], input_shape=4)
+    ours.set_weights(theirs.get_weights())
+    found, expected = ours.predict(x), theirs.predict(x, verbose=0)
+    np.testing.assert_allclose(found[x > 0], expected[x > 0], atol=1e-5)
+    assert not found[x == 0].any()
+    np.testing.assert_array_equal(expected[0, 3], expected[0, 1])
+
+
+def test_weights_from_keras(keras):
     x, kinds = RNG.normal(5, 3, (20, 6, 6, 2)).astype("float32"), keras.layers
     normalization = kinds.Normalization()
     normalization.adapt(x)
@@ -44,11 +83,7 @@ def test_weights_from_pytorch():
     np.testing.assert_allclose(ours.predict(x.transpose(0, 2, 3, 1)), expected, atol=1e-4)
 
 
-def test_sequence_and_upsampling_weights_from_keras(monkeypatch, tmp_path):
-    pytest.importorskip("torch")
-    monkeypatch.setenv("KERAS_BACKEND", "torch")
-    monkeypatch.setenv("KERAS_HOME", str(tmp_path))
-    keras = pytest.importorskip("keras")
+def test_sequence_and_upsampling_weights_from_keras(keras):
     kinds, every = keras.layers, {"return_sequences": True}
     pairs = [
         (kinds.SimpleRNN(3), md.RNN(3)),
@@ -76,7 +111,7 @@ def test_sequence_and_upsampling_weights_from_keras(monkeypatch, tmp_path):
             arrays = [np.hstack(kernels[:3]), np.hstack(biases[:3]), kernels[3], biases[3]]
         ours = md.Sequential([layer], input_shape=shape)
         ours.set_weights(arrays)
-        expected = theirs(*[x] * (1 + is_attention)).detach().numpy()
+        expected = keras.ops.convert_to_numpy(theirs(*[x] * (1 + is_attention)))
         np.testing.assert_allclose(ours.predict(x), expected, atol=1e-4, err_msg=repr(layer))
 
 
