@@ -71,7 +71,10 @@ def find(source: str, name: str) -> Path:
 
 
 def read_config(source: str) -> dict:
-    config = json.loads(find(source, "config.json").read_bytes())
+    try:
+        config = json.loads(find(source, "config.json").read_bytes())
+    except json.JSONDecodeError as error:
+        raise ValueError(f"The config.json of {source} is not JSON. {error}") from None
     for key, value in STANDARD.items():
         if config.get(key, value) != value:
             raise ValueError(f"GPT-2 has {key}={value!r}, but {source} has {config[key]!r}. Choose another model.")

@@ -79,7 +79,8 @@ def _fetch(url: str, sha256: str) -> bytes:
         thread, size = threading.Thread(target=receive, daemon=True), 0
         thread.start()
         thread.join(PATIENCE_SECONDS)
-        while thread.is_alive() and size < (size := file.tell()) <= MAX_DOWNLOAD_BYTES:
+        while thread.is_alive() and size < file.tell() <= MAX_DOWNLOAD_BYTES:
+            size = file.tell()
             thread.join(PATIENCE_SECONDS)
         if file.tell() > MAX_DOWNLOAD_BYTES:
             raise OSError(f"past the limit of {MAX_DOWNLOAD_BYTES:,} bytes")

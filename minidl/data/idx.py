@@ -132,14 +132,12 @@ def _read_chunks(path: Path, offset: int, size: int) -> Iterator[bytes]:
 def _unpacked(path: Path) -> Iterator[IO[bytes]]:
     with path.open("rb") as file, ExitStack() as stack:
         start = file.peek(8)
-        packer = next(
-            (importlib.import_module(name) for sign, name in PACKINGS.values() if start.startswith(sign)), None
-        )
+        packers = [importlib.import_module(name) for sign, name in PACKINGS.values() if start.startswith(sign)]
         try:
             if start.startswith(b"PK"):
                 yield stack.enter_context(_only_member(file, path))
             else:
-                yield stack.enter_context(packer.open(file)) if packer else file
+                yield stack.enter_context(packers[0].open(file)) if packers else file
         except ValueError:
             raise
         except Exception as error:  # each packer reports damage with errors of its own

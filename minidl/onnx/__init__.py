@@ -54,12 +54,9 @@ def export(model: Any, path: str | os.PathLike[str]) -> None:
     shape = model.input_shape
     if shape is None:
         raise ValueError("The model has no weights yet. Give it input_shape=, or call fit or predict first.")
-    named = [("the model", model), *model.named_parts("model.")]
-    if unknown := [
-        f"{type(part).__name__} ({name})"
-        for name, part in named
-        if isinstance(part, layers.Layer) and not converter(part)
-    ]:
+    parts = [("the model", model), *model.named_parts("model.")]
+    named = [(name, part) for name, part in parts if isinstance(part, layers.Layer)]
+    if unknown := [f"{type(layer).__name__} ({name})" for name, layer in named if not converter(layer)]:
         raise ValueError(
             f"Cannot export {', '.join(unknown)}: only the built-in layers' own forward passes have an ONNX "
             "form. Use built-in layers instead, or export a slice of the model that has no others."
@@ -67,11 +64,12 @@ def export(model: Any, path: str | os.PathLike[str]) -> None:
     if (size := 4 * sum(parameter.value.size for parameter in model.state())) > MAX_BYTES:
         raise ValueError(f"An ONNX file holds {MAX_BYTES:,} bytes of weights, but the model has {size:,}.")
 
-    wide_start, helper = signature.wide_start(model), onnx.helper
-    graph = Graph([*wide_start, *signature.wide_end(model)])
-    input_type = np.int64 if signature.takes_only_indices(model) else np.float64 if wide_start else np.float32
+    wide_start, wide_end, helper = signature.wide_start(model), signature.wide_end(model), onnx.helper
+    graph = Graph([*wide_start, *wide_end])
+    float_type = np.float64 if wide_start else np.float32
+    input_type = np.int64 if signature.takes_only_indices(model) else float_type
     output = write(graph, model, Value(graph, "x", input_type), shape)
-    output = output.astype(np.float64 if signature.wide_end(model) else np.float32)
+    output = output.astype(np.float64 if wide_end else np.float32)
     graph.nodes.append(helper.make_node("Identity", [output.name], ["y"]))
     takes, gives = signature.free_shapes(model, shape)
     x = helper.make_tensor_value_info("x", tensor_type(input_type), ["batch", *takes])

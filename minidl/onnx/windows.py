@@ -59,5 +59,6 @@ def _pads(sides: Any) -> list[Any]:
 
 
 def _padded(graph: Graph, x: Value, sides: list[tuple[Any, Any]], fill: Any) -> Value:
-    amounts = (each if isinstance(each, Value) else graph.constant(each) for each in _pads([(0, 0), *sides, (0, 0)]))
-    return graph.op("Pad", x, graph.op("Concat", *(each.reshape(1) for each in amounts), axis=0).astype(np.int64), fill)
+    pads = _pads([(0, 0), *sides, (0, 0)])
+    amounts = [each.reshape(1) if isinstance(each, Value) else graph.constant([each]) for each in pads]
+    return graph.op("Pad", x, graph.op("Concat", *amounts, axis=0).astype(np.int64), fill)

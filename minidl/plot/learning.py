@@ -31,7 +31,9 @@ def curves(
     """
     runs = _runs(history)
     measured = list(dict.fromkeys(key.removeprefix("val_") for run in runs.values() for key in run))
-    asked = measured if metrics is None else [metrics] if isinstance(metrics, str) else list(metrics)
+    if isinstance(metrics, str):
+        metrics = [metrics]
+    asked = measured if metrics is None else list(metrics)
     if not asked or not set(asked) <= set(measured):
         raise ValueError(f"metrics must be some of {measured}, but it is {metrics!r}.")
     figure, panels = grid(ax, len(asked), 2 if len(asked) == 4 else 3, size=(4.4, 3.3))

@@ -85,20 +85,17 @@ def worst_mistakes(
     shape = image_shape(images.shape[1:])
     if shape is None:
         raise ValueError(f"x must hold images, (n, height, width, channels), but its shape is {images.shape}.")
-    true, scores = (np.asarray(y, float).reshape(len(np.asarray(y)), -1) for y in (y_true, y_pred))
+    true, scores = _as_table("y_true", y_true), _as_table("y_pred", y_pred)
     validation.check_same_length("y_true", true, len(images))
     if counts.sum() != len(images):
         raise ValueError(f"Each image must have one class, but y_true has shape {np.shape(y_true)}, as masks have.")
     if scores.shape[1] == 1 and (scores % 1).any() and len(labels) == 2:  # the probability of class 1
         scores = np.hstack([1 - scores, scores])
-    actual, guessed = (
-        y.argmax(axis=1) if y.shape[1] > 1 else np.rint(y[:, 0]).astype(int).clip(0, len(labels) - 1)
-        for y in (true, scores)
-    )
+    actual, guessed = _class_numbers(true, len(labels)), _class_numbers(scores, len(labels))
     has_scores, sureness = scores.shape[1] > 1, scores.max(axis=1)
     has_probabilities = has_scores and scores.min() >= 0 and scores.max() <= 1
     wrong = np.flatnonzero(actual != guessed)
-    ranked = wrong[np.argsort(-sureness[wrong], kind="stable")] if has_scores else wrong
+    ranked = wrong[np.argsort(-sureness[wrong], stable=True)] if has_scores else wrong
     worst = ranked[: whole("count", count)]
 
     width = max(1.3, 0.075 * (max(map(len, labels)) + 11))
@@ -115,3 +112,12 @@ def worst_mistakes(
         )
         axes.set_xlabel(f"row {row}", size=0.9 * points, labelpad=points / 3, color="grey")
     return figure
+
+
+def _as_table(name: str, values: ArrayLike) -> np.ndarray:
+    array = validation.numeric_array(name, values)
+    return array.reshape(len(array), -1).astype(float)
+
+
+def _class_numbers(table: np.ndarray, classes: int) -> np.ndarray:
+    return table.argmax(axis=1) if table.shape[1] > 1 else np.rint(table[:, 0]).astype(int).clip(0, classes - 1)

@@ -66,8 +66,11 @@ def tiles(
         shape = (ax.bbox.width / size[0]) / (ax.bbox.height / size[1])
         columns = max(1, min(count, round(math.sqrt(count * shape))))
         rows = math.ceil(count / columns)
-        corners = [((place % columns + 0.05) / columns, 1 - (place // columns + 1) / rows) for place in range(count)]
-        panels = [ax.inset_axes((x, y + (1 - filled) / 3 / rows, 0.9 / columns, filled / rows)) for x, y in corners]
+        panels = []
+        for place in range(count):
+            row, column = divmod(place, columns)
+            left, bottom = (column + 0.05) / columns, 1 - (row + 1 - (1 - filled) / 3) / rows
+            panels.append(ax.inset_axes((left, bottom, 0.9 / columns, filled / rows)))
     else:
         for spare in given_axes(ax)[count:]:
             spare.set_axis_off()
@@ -116,11 +119,8 @@ def show_image(axes: Any, image: np.ndarray, colours: str) -> None:
 
 def legend(axes: Axes, **settings: Any) -> None:
     """A key to all that has a label. Unlike matplotlib's own, it shows a user's "$" and leading "_" as they are."""
-    labelled = [
-        each
-        for each in (*axes.lines, *axes.collections)
-        if not str(each.get_label()).startswith(("_child", "_nolegend"))
-    ]
+    marks = [*axes.lines, *axes.collections]
+    labelled = [each for each in marks if not str(each.get_label()).startswith(("_child", "_nolegend"))]
     key = axes.legend(labelled, [""] * len(labelled), **settings)
     for text, each in zip(key.get_texts(), labelled, strict=True):
         text.set(text=each.get_label(), **AS_TEXT)

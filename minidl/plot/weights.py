@@ -38,9 +38,13 @@ def first_layer_weights(model: Sequential, count: int = 64, *, ax: Place = None)
     total = layer.bias.value.size
     units = np.moveaxis(layer.weights.value, -1, 0)[: whole("count", count)]
     is_table = len(seen) == 1 and (model.seen.columns is not None or seen != rows)
-    shape = units.shape[1:] if isinstance(layer, Conv2D) else None if is_table else image_shape(seen)
-    kind = "filters of the first Conv2D" if isinstance(layer, Conv2D) else "units of the first Dense"
-    title = f"Weights of {f'{len(units)} of the' if len(units) < total else 'the'} {total:,} {kind}"
+    shape: Shape | None
+    if isinstance(layer, Conv2D):
+        kind, shape = "filters of the first Conv2D", units.shape[1:]
+    else:
+        kind, shape = "units of the first Dense", None if is_table else image_shape(seen)
+    some = f"{len(units)} of " if len(units) < total else ""
+    title = f"Weights of {some}the {total:,} {kind}"
     if shape is None:
         return _matrix(ax, units, model.seen.columns if seen == rows else None, title)
     columns = min(len(units), math.ceil(math.sqrt(1.6 * len(units))))

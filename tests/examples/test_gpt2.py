@@ -117,6 +117,11 @@ def test_a_missing_file_is_named(run, tokenizer, tmp_path, file):
     assert f"no {file}" in run("gpt2", "--weights", ".", succeeds=False)
 
 
+def test_a_damaged_config_is_named(run, tmp_path):
+    (tmp_path / "config.json").write_text("<html>")
+    assert "config.json of . is not JSON" in run("gpt2", "--weights", ".", succeeds=False)
+
+
 def test_another_network_is_refused(run, tmp_path):
     write_random_gpt2(tmp_path, activation_function="relu")
     assert "activation_function='gelu_new', but . has 'relu'" in run("gpt2", "--weights", ".", succeeds=False)
