@@ -8,15 +8,13 @@ import zipfile
 import numpy as np
 import pytest
 from fixtures.memory import traced
-from hypothesis import HealthCheck, given, settings
+from fixtures.sampling import examples
+from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from minidl.data import read_idx, write_idx
 
-seeded = settings(
-    derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture]
-)
 idx_arrays = arrays(st.sampled_from(["u1", "i1", "i2", ">i2", "i4", "f4", "f8"]), array_shapes(min_dims=0, min_side=0))
 VALUES = np.arange(24, dtype=np.uint8).reshape(2, 3, 4)
 CLEAN = struct.pack(">4I", 0x0803, 2, 3, 4) + VALUES.tobytes()
@@ -46,7 +44,6 @@ def test_the_bytes_are_those_of_the_format(path):
     assert path.read_bytes() == bytes.fromhex("00000b02 00000001 00000003 0001 fffe 0102")
 
 
-@seeded
 @given(array=idx_arrays, name=st.sampled_from(["a.idx", "a.gz", "a.bz2", "a.XZ"]))
 def test_arrays_round_trip(tmp_path, array, name):
     write_idx(tmp_path / name, array.T)
@@ -119,7 +116,6 @@ def test_the_size_limit_can_be_chosen(path):
         read_idx(path, max_bytes=23)
 
 
-@seeded
 @given(array=idx_arrays, zipped=st.booleans(), data=st.data())
 def test_a_truncated_file_is_refused(tmp_path, array, zipped, data):
     path = tmp_path / ("a.gz" if zipped else "a.idx")
@@ -128,7 +124,7 @@ def test_a_truncated_file_is_refused(tmp_path, array, zipped, data):
     assert isinstance(read_or_refuse(path, content[: data.draw(st.integers(0, len(content) - 1))]), ValueError)
 
 
-@settings(seeded, max_examples=400)
+@examples(400)
 @given(zipped=st.booleans(), data=st.data())
 def test_a_mutated_file_gives_the_right_data_or_a_refusal(path, zipped, data):
     content = bytearray(ZIPPED if zipped else CLEAN)

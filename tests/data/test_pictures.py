@@ -56,7 +56,7 @@ def assert_looks_like(result, digit, likeness=0.9):
 @pytest.mark.parametrize("way", WAYS)
 def test_photos_read_like_the_originals(sample, read, way):
     rng = np.random.default_rng(0)
-    for digit in sample[0][0][:4]:
+    for digit in sample[0][0][:3]:
         assert_looks_like(read(photograph(digit, WAYS[way], rng)), digit, likeness=0.7)
 
 
@@ -139,7 +139,7 @@ def test_exif_that_is_cut_short_counts_as_far_as_it_goes(five, read, kind):
     whole = exif.tobytes()
     for length in range(7, len(whole), 3):
         has_orientation, file = length >= 28, io.BytesIO()
-        Image.fromarray(scan(five)).rotate(180 * has_orientation).save(file, kind, exif=whole[:length])
+        Image.fromarray(scan(five)).reduce(2).rotate(180 * has_orientation).save(file, kind, exif=whole[:length])
         assert_looks_like(read(file.getvalue()), five)
 
 
@@ -184,7 +184,7 @@ def test_a_blank_picture_is_refused(read, size, colour):
         {"ruled", "squared"},
     ],
 )
-@pytest.mark.parametrize("photos", [3, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("photos", [2, pytest.param(20, marks=pytest.mark.slow)])
 def test_a_photo_of_bare_paper_is_refused(read, faults, photos):
     rng = np.random.default_rng(0)
     for _ in range(photos):

@@ -5,7 +5,8 @@ import sys
 
 import numpy as np
 import pytest
-from hypothesis import given, reject, settings
+from fixtures.sampling import examples
+from hypothesis import given, reject
 from hypothesis import strategies as st
 from strategies import SEEDS, fitted, indices_for, sequence_stacks
 
@@ -63,6 +64,12 @@ MAKERS = {
     "Residual": lambda kind: kind([LayerNorm(), Tanh()]),
     "Sequential": lambda kind: kind([Flatten(), Dense(3)]),
 }
+
+
+@pytest.fixture(autouse=True)
+def on_numpy(monkeypatch):
+    """Most models here predict once, which is over sooner than recording them."""
+    monkeypatch.setenv("MINIDL_BACKEND", "numpy")
 
 
 def scrambled(layers, shape, dtype="float32"):
@@ -124,7 +131,7 @@ def pairs(low, high):
 
 
 @pytest.mark.parametrize("kind", [Conv2D, minidl.ConvTranspose2D, MaxPool2D, AvgPool2D])
-@settings(max_examples=40)
+@examples(50)
 @given(
     image=pairs(1, 9), size=pairs(1, 5), stride=pairs(1, 4), padding=st.sampled_from(["valid", "same"]) | pairs(0, 2)
 )
@@ -137,7 +144,7 @@ def test_windows_match_at_any_size_stride_and_padding(tmp_path, kind, image, siz
     assert_matches(model, tmp_path)
 
 
-@settings(max_examples=50)
+@examples(75)
 @given(layers=sequence_stacks() | sequence_stacks(summarised=True), padding=st.sampled_from([0, None]), seed=SEEDS)
 def test_sequence_models_match_at_any_length_and_with_any_padding(tmp_path, layers, padding, seed):
     rng = np.random.default_rng(seed)

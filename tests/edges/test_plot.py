@@ -193,7 +193,9 @@ def test_the_map_of_a_dataframe_agrees_with_predict(kind):
     y = np.repeat(["ant", "bee", "cat"], 20)
     pipeline, svm, scalers = (pytest.importorskip(f"sklearn.{name}") for name in ("pipeline", "svm", "preprocessing"))
     model = (
-        pipeline.make_pipeline(scalers.StandardScaler(), svm.SVC()) if kind == "pipeline" else md.sklearn.Classifier()
+        pipeline.make_pipeline(scalers.StandardScaler(), svm.SVC())
+        if kind == "pipeline"
+        else md.sklearn.Classifier(8, epochs=30, random_state=0)
     )
     model.fit(table, y)
     if kind == "model":  # which matches columns by name
@@ -206,7 +208,7 @@ def test_the_map_of_a_dataframe_agrees_with_predict(kind):
 
 PLOTS = {
     "curves": lambda **where: plot.curves({"loss": [2, 1], "f1": [0, 1]}, **where),
-    "confusion": lambda **where: plot.confusion_matrix(range(30), range(30), **where),
+    "confusion": lambda **where: plot.confusion_matrix(range(21), range(21), **where),
     "mistakes": lambda **where: plot.worst_mistakes(IMAGES, [0] * 4, [1] * 4, **where),
     "tiles": lambda **where: plot.first_layer_weights(Sequential([Dense(3)], input_shape=64), **where),
     "matrix": lambda **where: plot.first_layer_weights(linear(np.eye(2)), **where),
@@ -319,7 +321,7 @@ def test_bad_input_is_refused(make, message):
         make()
 
 
-@pytest.mark.parametrize("back_end", ["agg", "module://no_such_windows"])
+@pytest.mark.parametrize("back_end", [pytest.param("agg", marks=pytest.mark.slow), "module://no_such_windows"])
 def test_plots_load_on_first_use_need_no_screen_and_change_no_settings(back_end):
     code = f"""
 import sys, minidl

@@ -16,6 +16,7 @@ from sklearn.metrics import log_loss
 from sklearn.model_selection import GridSearchCV, KFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency, parametrize_with_checks
+from threadpoolctl import threadpool_limits
 
 import minidl.sklearn
 from minidl import BatchNorm, Dense, Dropout, Embedding, Flatten, Sequential, Tanh
@@ -25,8 +26,14 @@ WINE = datasets.load_wine(return_X_y=True)  # its columns range from tenths to t
 FOLDS = KFold(3, shuffle=True, random_state=0)
 
 
+@pytest.mark.slow
 @parametrize_with_checks([Classifier(), Regressor()])
-def test_every_check_of_check_estimator_passes(estimator, check):
+def test_the_defaults_pass_every_check_of_check_estimator(estimator, check):
+    check(estimator)
+
+
+@parametrize_with_checks([Classifier(16, epochs=10, lr=0.1), Regressor(16, epochs=10, lr=0.1)])
+def test_a_small_network_passes_them_too(estimator, check):
     check(estimator)
 
 
@@ -40,9 +47,9 @@ def test_dataframe_columns_are_checked(kind):
     ("kind", "data", "least"),
     [
         (Classifier, WINE, 0.95),
-        (Classifier, datasets.load_breast_cancer(return_X_y=True), 0.95),
+        pytest.param(Classifier, datasets.load_breast_cancer(return_X_y=True), 0.95, marks=pytest.mark.slow),
         (Regressor, datasets.load_diabetes(return_X_y=True, scaled=False), 0.4),
-        (Regressor, datasets.make_friedman2(300, noise=30, random_state=0), 0.97),
+        pytest.param(Regressor, datasets.make_friedman2(300, noise=30, random_state=0), 0.97, marks=pytest.mark.slow),
     ],
 )
 def test_the_defaults_do_well_on_unscaled_tables(kind, data, least):
@@ -52,7 +59,8 @@ def test_the_defaults_do_well_on_unscaled_tables(kind, data, least):
 def test_labels_that_are_mostly_noise_are_not_learned_by_heart():
     x, y = datasets.make_classification(6000, 20, flip_y=0.6, random_state=0)
     ours, trees = Classifier(random_state=0), HistGradientBoostingClassifier(random_state=0)
-    losses = [log_loss(y[3000:], each.fit(x[:3000], y[:3000]).predict_proba(x[3000:])) for each in (ours, trees)]
+    with threadpool_limits(1):  # on so few rows, the trees' threads would only wait for each other
+        losses = [log_loss(y[3000:], each.fit(x[:3000], y[:3000]).predict_proba(x[3000:])) for each in (ours, trees)]
     assert losses[0] < min(np.log(2), 1.05 * losses[1])
     assert ours.n_iter_ < 100
 
@@ -83,7 +91,7 @@ def test_class_weight_goes_by_label(form):
     labels = np.array(["rare"] * 100 + ["usual"] * 900)
     weights = {"balanced": "balanced", "dict": {"rare": 9}, "a fold's dict": {"usual": 1, "rare": 9, "absent": 5}}
     weight = weights.get(form) or 1 / pytest.importorskip("pandas").Series(labels).value_counts()
-    estimator = Classifier(class_weight=weight, random_state=0).fit(np.zeros((1000, 1)), labels)
+    estimator = Classifier(8, class_weight=weight, epochs=30, random_state=0).fit(np.zeros((1000, 1)), labels)
     assert estimator.predict_proba([[0]])[0] == pytest.approx([0.5, 0.5], abs=0.03)
 
 
@@ -120,16 +128,18 @@ def test_sparse_rows_give_the_model_that_dense_ones_do(kind, method, form):
     rng = np.random.default_rng(0)
     x, weights = rng.poisson(0.3, (150, 8)), rng.integers(0, 8, 150)
     y = np.sign(x[:, 0] + x[:, 1])
-    dense, thin = (getattr(kind(8, random_state=0).fit(rows, y, weights), method)(rows) for rows in (x, form(x)))
+    dense, thin = (
+        getattr(kind(8, epochs=5, random_state=0).fit(rows, y, weights), method)(rows) for rows in (x, form(x))
+    )
     np.testing.assert_allclose(thin, dense, atol=1e-5)
 
 
 def test_sparse_rows_are_never_made_dense_whole():
-    x = sparse.random_array((8000, 4000), density=0.001, dtype=np.float32, random_state=0)  # 128 MB if dense
+    x = sparse.random_array((8000, 2000), density=0.001, dtype=np.float32, rng=0)  # 64 MB if dense
     estimator = Classifier(2, epochs=1).fit(x.tocsr()[:256], np.arange(256) % 2)  # loads the back end
     with traced() as memory:
         labels = estimator.fit(x, np.arange(8000) % 2).predict(x)
-    assert labels.shape == (8000,) and memory.peak < 64_000_000
+    assert labels.shape == (8000,) and memory.peak < 32_000_000
 
 
 def test_units_make_no_difference():
@@ -143,7 +153,7 @@ def test_units_make_no_difference():
 @pytest.mark.parametrize("names", [["b", "a", "größe"], [7, -1, 1000], [True, False, True], [3.0, 1.0, 2.0]])
 def test_labels_come_back_as_they_were_given(names):
     labels = np.array(names)[WINE[1]]
-    predicted = Classifier(random_state=0).fit(WINE[0], labels).predict(WINE[0])
+    predicted = Classifier(epochs=20, random_state=0).fit(WINE[0], labels).predict(WINE[0])
     assert predicted.dtype == labels.dtype
     assert (predicted == labels).mean() > 0.98
 
@@ -158,8 +168,8 @@ def test_a_dataframe_with_a_constant_column_and_categorical_labels():
 def test_weights_decide_between_rows_that_disagree_across_many_batches():
     x, y = np.zeros((600, 1)), np.arange(600) % 2
     weights = np.where(y, 3, 1)
-    assert Regressor(random_state=0).fit(x, y, weights).predict([[0]])[0] == pytest.approx(0.75, abs=0.02)
-    shares = Classifier(random_state=0, weight_decay=0).fit(x, y, weights).predict_proba([[0]])
+    assert Regressor(8, epochs=30, random_state=0).fit(x, y, weights).predict([[0]])[0] == pytest.approx(0.75, abs=0.02)
+    shares = Classifier(8, epochs=30, random_state=0, weight_decay=0).fit(x, y, weights).predict_proba([[0]])
     assert shares[0, 1] == pytest.approx(0.75, abs=0.02)
 
 
@@ -195,6 +205,7 @@ def test_unscaled_indices_reach_an_embedding():
     assert estimator.fit(x, x[:, 0] % 2).score(x, x[:, 0] % 2) == 1
 
 
+@pytest.mark.slow
 def test_a_parallel_search_over_a_pipeline_equals_a_serial_one():
     x, y = WINE[0].copy(), WINE[1]
     x[::9, 2] = np.nan

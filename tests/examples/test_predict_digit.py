@@ -38,7 +38,18 @@ def folder(originals, tmp_path):
 
 def test_from_training_with_save_and_plot_to_reading_photos(run, folder):
     pytest.importorskip("matplotlib")
-    flags = ["--data", SAMPLE, "--recipe", "tuned", "--save", "new/model.safetensors", "--plot", "plots"]
+    flags = [
+        "--data",
+        SAMPLE,
+        "--recipe",
+        "tuned",
+        "--epochs",
+        "4",
+        "--save",
+        "new/model.safetensors",
+        "--plot",
+        "plots",
+    ]
     run("mnist_mlp", *flags)
     plots = {path.stem for path in (folder / "plots").iterdir() if np.ptp(pixels(path))}
     assert plots == {"curves", "confusion_matrix", "worst_mistakes", "first_layer_weights"}
