@@ -42,7 +42,8 @@ nav:
       - Plots: api/plot.md
       - ONNX and scikit-learn: api/integrations.md
   - Project:
-      - Architecture and contributing: architecture.md
+      - Architecture: architecture.md
+      - Contributing: contributing.md
       - Tapes and kernels: kernels.md
       - The model file: file-format.md
       - Changelog: changelog.md
