@@ -35,7 +35,7 @@ def offline(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def run(offline, tmp_path, monkeypatch, capsys):
+def run(offline, own_registry, tmp_path, monkeypatch, capsys):
     """Runs an example as `__main__` in `tmp_path`, where a warning is an error.
 
     Returns what it printed or, if it is meant to fail, its complaint.

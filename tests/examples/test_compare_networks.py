@@ -15,7 +15,7 @@ joblib = pytest.importorskip("joblib")
 pytest.importorskip("matplotlib")
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-GRID = "--depths 1 2 --widths 20 --rates 0.01 3 1e300 --seeds 2 --epochs 10 --batch-size 10"
+GRID = "--depths 1 2 --widths 20 --rates 0.01 3 1e300 --seeds 2 --epochs 25 --batch-size 10"
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def test_table_csv_and_plot_rank_every_candidate_and_those_that_diverge_last(com
     output, rows = compare(f"{GRID} --jobs 1")
     assert [float(row["lr"]) for row in rows] == [3, 3, 0.01, 0.01, 1e300, 1e300]
     best = rows[0]
-    assert float(best["val_accuracy"]) > 0.4 and float(best["spread"]) > 0 and float(best["seconds"]) > 0
+    assert float(best["val_accuracy"]) > 0.5 and float(best["spread"]) > 0 and float(best["seconds"]) > 0
     assert f"{float(best['val_accuracy']):.2%}" in output
     assert f"Winner: depth {best['depth']}, width 20, learning rate 3\n" in output
     assert output.count("test set") == 1

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+pytestmark = pytest.mark.slow
 TRACES = json.loads(Path(__file__).with_name("source_traces.json").read_text())
 
 
