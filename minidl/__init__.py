@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from minidl import autodiff, initializers, layers, losses, metrics, optimizers
 from minidl.engine.backend import backend
-from minidl.engine.model import DivergenceError
+from minidl.engine.running import DivergenceError
 from minidl.gradcheck import check_gradients
 from minidl.layers import *
 from minidl.losses import *

@@ -72,13 +72,18 @@ def accuracy(y_true: ArrayLike, y_pred: ArrayLike) -> float:
         >>> accuracy([0, 1], [[0.9, 0.1], [0.6, 0.4]])
         0.5
     """
-    true, predicted = _arrays(y_true, y_pred)
+    return float(_are_right(*_arrays(y_true, y_pred)).mean())
+
+
+def _are_right(true: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+    """For arrays that have been checked, and have a row for each position."""
+    true, predicted = true.reshape(len(true), -1), predicted.reshape(len(predicted), -1)
     if _is_multilabel(true, predicted):
-        return float(((true > 0.5) == (predicted > 0.5)).all(axis=1).mean())
+        return ((true > 0.5) == (predicted > 0.5)).all(axis=1)
     true = true.argmax(axis=1)[:, None] if true.shape[1] > 1 else true
     if predicted.shape[1] > 1:
-        return float((true[:, 0] == predicted.argmax(axis=1)).mean())
-    return float(np.equal(*_classes(true, predicted)[:2]).mean())
+        return true[:, 0] == predicted.argmax(axis=1)
+    return np.equal(*_classes(true, predicted)[:2])
 
 
 def confusion_matrix(y_true: ArrayLike, y_pred: ArrayLike) -> np.ndarray:

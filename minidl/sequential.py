@@ -1,29 +1,49 @@
 """`Sequential`: the container, and the methods that users call."""
 
+import contextlib
 import copy
 import os
+import threading
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, cast, overload
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from minidl.engine import intake, open_loop
+from minidl.engine import hints, intake, running
+from minidl.engine.cache import Executors
 from minidl.engine.data import Seen, mean_loss
+from minidl.engine.state import TrainingState
 from minidl.layers import Context, Layer, summary, weights
-from minidl.layers.containers import Chain
+from minidl.layers.base import LayerBooks
+from minidl.layers.containers import Chain, forward_along
+from minidl.layers.context import is_frozen
+from minidl.layers.padding import ends_padded
+from minidl.layers.scopes import current
 from minidl.losses import Loss
 from minidl.metrics import Metric, named
 from minidl.optimizers import Optimizer
-from minidl.support import display, instance, overrides, whole
+from minidl.support import Shape, display, instance, overrides, whole
 from minidl.training import scoring
 from minidl.training.callbacks import Callback, listed
 from minidl.training.fit import Fit
 from minidl.training.history import History
-from minidl.training.trainee import Trainee
+
+_BUILDING = threading.RLock()  # two threads may be the first to call predict
+_NOTHING_TO_UNDO = contextlib.nullcontext()
 
 
-class Sequential(Trainee):
+class _ModelBooks(LayerBooks):
+    seen = Seen()
+    #: Whether it stands for a part of another model.
+    is_slice = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.executors = Executors()
+
+
+class Sequential(Chain):
     """A model: layers applied one after another. It is a `Layer` itself, so models nest.
 
     It has `len`, indexing and iteration. A slice is a `Sequential` that shares the layers, and assigning to
@@ -52,6 +72,9 @@ class Sequential(Trainee):
         [0, 1, 1, 0]
     """
 
+    stop_training = False
+    _kind_of_books = _ModelBooks
+
     def __init__(
         self,
         layers: Iterable[Layer],
@@ -63,10 +86,20 @@ class Sequential(Trainee):
         optimizer: Optimizer | None = None,
         lr_scale: float = 1.0,
     ) -> None:
-        super().__init__(layers, seed, dtype, lr_scale)
-        self.loss = None if loss is None else instance("loss", loss, Loss)
-        self.optimizer = None if optimizer is None else instance("optimizer", optimizer, Optimizer)
-        self.history, self.metrics = History(), {}
+        super().__init__(layers, lr_scale=lr_scale)
+        hints.check_not_trained_as_another(self)
+        if not any(dtype == name or dtype is getattr(np, name) for name in ("float32", "float64")):
+            raise ValueError(f'dtype must be "float32" or "float64", but it is {dtype!r}.')
+        self.dtype = np.dtype(dtype)
+        self.seed = None if seed is None else whole("seed", seed, least=0)
+        self.rng = np.random.default_rng(self.seed)
+        self.input_shape: Shape | None = None
+        self.loss: Loss | None = None if loss is None else instance("loss", loss, Loss)
+        self.optimizer: Optimizer | None = None if optimizer is None else instance("optimizer", optimizer, Optimizer)
+        self.history = History()
+        self.metrics: scoring.Metrics = {}
+        if self.layers and (known := self.layers[0]._minidl.seen):
+            self._minidl.seen = Seen(known.columns, None, known.x_range, known.split)
         if input_shape is not None:
             sizes = input_shape if isinstance(input_shape, Sequence) else [input_shape]
             self.build_for(tuple(whole("Each size in input_shape (no batch axis)", size) for size in sizes))
@@ -81,8 +114,10 @@ class Sequential(Trainee):
         epochs: int = 1,
         batch_size: int | None = 128,
         shuffle: bool = True,
+        steps_per_epoch: int | None = None,
         validation_data: Iterable[Any] | None = None,
         validation_split: float | None = None,
+        validation_steps: int | None = None,
         metrics: Iterable[Metric] | None = None,
         sample_weight: ArrayLike | None = None,
         callbacks: Iterable[Callback] | None = None,
@@ -99,33 +134,37 @@ class Sequential(Trainee):
             epochs: How many passes to make.
             batch_size: Rows for each update. None is all of them.
             shuffle: Whether each epoch takes the rows in a new order.
+            steps_per_epoch: How many of a stream's batches make an epoch. The next epoch goes on from there, and
+                a stream that ends starts afresh if it can.
             validation_data: `(x, y)` or `(x, y, sample_weight)`, or an iterable of such batches. It is scored
                 after each epoch, as `val_loss` and so on.
             validation_split: The share of rows to hold out for that instead. They are shuffled, or are the
                 last ones if `shuffle` is False, and are the same for every model and every `fit` on this data.
+            validation_steps: How many batches of a validation stream to score: its first, or a generator's next.
             metrics: Names from [`minidl.metrics`][minidl.metrics], or functions `f(y_true, y_pred)`. They
                 are remembered. The cross-entropies report accuracy by themselves.
-            sample_weight: A weight for each row in the loss.
+            sample_weight: A weight in the loss for each row, `(n,)`, or for each position, such as `(n, steps)`.
             callbacks: See [`Callback`][minidl.Callback].
             verbose: Whether to show progress.
         """
         loss, optimizer = self._required("loss", loss, Loss), self._required("optimizer", optimizer, Optimizer)
         asked, hooks = self._metrics(metrics), listed(callbacks)
-        with self.unbuilt_on_error():
-            data = intake.training_source(self, x, y, sample_weight, loss)
-            data, held_out = intake.hold_out(self, data, validation_data, validation_split, shuffle, loss)
+        with self._unbuilt_on_error():
+            data = intake.training_source(self, x, y, sample_weight, loss, steps_per_epoch)
+            validation = validation_data, validation_split, validation_steps
+            data, held_out = intake.hold_out(self, data, *validation, shuffle, loss)
             fit = Fit(self, data, held_out, loss, optimizer, asked, epochs, batch_size, shuffle, hooks, verbose)
         return fit.run()
 
     def train_step(self, x: ArrayLike, y: ArrayLike, *, sample_weight: ArrayLike | None = None) -> float:
         """Make one update on this batch with `self.loss` and `self.optimizer`. Returns the loss before it."""
         loss, optimizer = self._required("loss", None, Loss), self._required("optimizer", None, Optimizer)
-        with self.unbuilt_on_error():
+        with self._unbuilt_on_error():
             data = intake.training_data(self, x, y, sample_weight, loss).weighed()
             optimizer.warn_if_spent()
-            (losses,) = self.take_steps(data, data.rows[None], f"step {optimizer.steps + 1}", with_outputs=False)
-        self.remember(data)
-        return mean_loss(losses, data.weights)
+            results = running.take_steps(self, data, data.rows[None], f"step {optimizer.steps + 1}", with_outputs=False)
+        intake.remember(self, data)
+        return mean_loss(results["losses"], data.weights_of(slice(None), results))
 
     def evaluate(
         self,
@@ -139,7 +178,7 @@ class Sequential(Trainee):
     ) -> dict[str, float]:
         """The loss and the metrics over all these rows. `loss` and `metrics` default to those of `fit`."""
         loss = self._required("loss", loss, Loss)
-        with self.unbuilt_on_error():
+        with self._unbuilt_on_error():
             data = intake.source(self, intake.checker(self, loss), x, y, sample_weight)
             wanted = scoring.metrics_for(loss, self._metrics(metrics), data.first)
             return scoring.evaluate(self, data, loss, wanted, batch_size)
@@ -150,17 +189,17 @@ class Sequential(Trainee):
         `x` is as in `fit`, and its rows may have any shape that the weights fit. Large inputs are split into
         chunks by themselves, so `batch_size` is only for bounding the memory of a layer that is not `rowwise`.
         """
-        return self.outputs_for(intake.input_source(self, x), batch_size)
+        return running.outputs_for(self, intake.input_source(self, x), batch_size)
 
     def activations(self, x: ArrayLike) -> list[np.ndarray]:
         """Each layer's output for `x`, as in `predict`."""
-        outputs, ctx = [intake.inputs(self, x).for_layers()], Context(rng=0)
-        ctx.needs_backward = False
-        for position, layer in enumerate(self.layers):
-            child = ctx.child(position, layer)
-            outputs.append(np.array(layer.forward(outputs[-1], child), order="C"))
-            ctx.real_steps = child.real_steps if outputs[-1].ndim == 3 else None
-        return [output.astype(self.dtype, copy=False) for output in outputs[1:]]
+        data, outputs, ctx = intake.inputs(self, x), [], Context(rng=0)
+        x, ctx.needs_backward = data.for_layers(), False
+        with hints.checking_shape(self, data):
+            for layer in self.layers:
+                x = forward_along((layer,), x, ctx)
+                outputs.append(np.array(x, self.dtype, order="C"))
+        return outputs
 
     def gradients(
         self,
@@ -176,22 +215,23 @@ class Sequential(Trainee):
         By default this is the loss that `evaluate` reports. `training` turns on dropout and batch statistics.
         """
         loss = self._required("loss", loss, Loss)
-        with self.unbuilt_on_error():
-            return self.gradients_on(intake.examples(self, x, y, sample_weight, loss), loss, training)
+        with self._unbuilt_on_error():
+            return running.gradients_on(self, intake.examples(self, x, y, sample_weight, loss), loss, training)
 
     def context(self, training: bool = False) -> Context:
         """A context for one `forward` and its `backward`, for a loop of your own."""
         ctx = Context(training, self.rng)
-        ctx.frozen = self.lr_scale == 0
+        ctx.frozen = is_frozen(self)
         return ctx
 
     def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
         """The outputs for a batch, keeping in `ctx` what `backward` needs."""
-        return super().forward(x, ctx) if ctx.is_nested else open_loop.forward(self, x, ctx)
+        ctx.is_nested |= not current.get().has_values  # symbols need no checking
+        return super().forward(x, ctx) if ctx.is_nested else running.open_forward(self, intake.inputs(self, x), ctx)
 
     def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
         """Add to the gradients of the parameters that are not frozen, and return the input's gradient."""
-        return super().backward(grad, ctx) if ctx.is_nested else open_loop.backward(self, grad, ctx)
+        return super().backward(grad, ctx) if ctx.is_nested else running.open_backward(self, grad, ctx)
 
     def build(self, *args: Any, **kwargs: Any) -> None:
         """A hook for subclasses. To build a model, give it `input_shape=`, or data."""
@@ -200,6 +240,36 @@ class Sequential(Trainee):
                 "Sequential.build makes no weights. Give the model input_shape= (one row's, with no batch axis), or "
                 "just call fit or predict. Inside a layer of your own, call it as layer(x, ctx), which builds it."
             )
+
+    def build_for(self, input_shape: Shape) -> None:
+        """Build the layers for rows of this shape. If they do not fit it, none is left half built."""
+        with self._unbuilt_on_error():
+            if self.input_shape is None:
+                self.prepare(input_shape, self.rng, self.dtype)
+                self.note_scales()
+
+    def prepare(self, input_shape: Shape, rng: np.random.Generator, dtype: DTypeLike | None = None) -> Shape:
+        shape = super().prepare(input_shape, rng, dtype)
+        ends_padded(self)  # refuses a layer that would read padded steps
+        vars(self)["input_shape"] = input_shape if self.input_shape is None else self.input_shape
+        return shape
+
+    def _unbuilt_on_error(self) -> contextlib.AbstractContextManager[None]:
+        """A block that may build the model. If it raises, the model is unbuilt again and fits any shape."""
+        return self._building() if self.input_shape is None else _NOTHING_TO_UNDO
+
+    @contextlib.contextmanager
+    def _building(self) -> Iterator[None]:
+        with _BUILDING:
+            unbuilt = [layer for layer in self.walk() if not layer.built]
+            before = TrainingState.snapshot(self, (), unbuilt) if self.input_shape is None else None
+            try:
+                yield
+            except BaseException:
+                if before:
+                    before.restore(self)
+                    self._minidl.executors = Executors()
+                raise
 
     def get_weights(self) -> list[np.ndarray]:
         """Copies of the weights and running statistics, in layer order and in Keras's layouts."""
@@ -213,18 +283,18 @@ class Sequential(Trainee):
         """Print each layer with its output shape and its number of parameters, and whether the model is compiled."""
         print(display.as_text(summary.table(self, self.input_shape)))
         if self.input_shape is not None:
-            print(self.executors.report(self, self.input_shape, self.loss, self.optimizer))
+            print(self._minidl.executors.report(self, self.input_shape, self.loss, self.optimizer))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file for [`load`][minidl.load]. If that fails, an earlier file there stays whole."""
         from minidl.storage import file  # here, as it would slow `import minidl`
 
-        file.save(file.Saved(self, self.metrics, self.history), path)
+        file.save(self, path)
 
     def copy(self) -> Sequential:
         """An independent model with the same weights, optimizer state and random state."""
         twin = copy.deepcopy(self)
-        twin.is_slice = False
+        twin._minidl.is_slice = False
         return twin
 
     def saved_settings(self) -> dict[str, Any]:
@@ -233,21 +303,13 @@ class Sequential(Trainee):
         later = ("input_shape", "dtype", "loss", "optimizer")  # a model file sets these once the layers exist
         return {name: value for name, value in self.settings().items() if name not in later}
 
-    def _check_savable(self) -> None:
-        from minidl.storage import file
-
-        file.checked_description(file.Saved(self, self.metrics, self.history))
-
-    def _open(self, path: str | os.PathLike[str]) -> Sequential:
-        return load(path)
-
     def _checked(self, name: str, value: Any) -> Any:
         if name in ("seed", "dtype", "input_shape"):
             raise ValueError(f"A model's {name} cannot be assigned. Pass it to Sequential.")
-        if name == "lr_scale" and (self.is_slice or self.passes_scale_on):
+        if name == "lr_scale" and (self._minidl.is_slice or self._minidl.passes_scale_on):
             for layer in self.layers:
                 layer.lr_scale = value
-            self.passes_scale_on = True
+            self._minidl.passes_scale_on = True
         if name in ("loss", "optimizer"):
             return None if value is None else instance(name, value, Loss if name == "loss" else Optimizer)
         if name == "layers" and self.input_shape is not None:
@@ -278,12 +340,12 @@ class Sequential(Trainee):
         if not isinstance(index, slice):
             return self.layers[index]
         part = Sequential([], seed=self.seed, dtype=self.dtype, lr_scale=self.lr_scale)
-        part.layers, part.is_slice = self.layers[index], True
+        part.layers, part._minidl.is_slice = self.layers[index], True
         start, _, step = index.indices(len(self))
         if self.input_shape is not None and step == 1:
             part.prepare(Chain(self.layers[:start]).output_shape(self.input_shape), part.rng, part.dtype)
-        seen = self.seen if start == 0 else Seen()
-        part.seen = Seen(seen.columns, None, seen.x_range, self.seen.split)
+        seen = self._minidl.seen if start == 0 else Seen()
+        part._minidl.seen = Seen(seen.columns, None, seen.x_range, self._minidl.seen.split)
         return part
 
     def __repr__(self) -> str:
@@ -309,7 +371,4 @@ def load(path: str | os.PathLike[str]) -> Sequential:
     """
     from minidl.storage import file
 
-    saved = file.load(path, Sequential)
-    model = cast(Sequential, saved.model)
-    model.metrics, model.history = saved.metrics, History(saved.history)
-    return model
+    return file.load(path)

@@ -4,6 +4,7 @@ Settings are drawn by the name of the constructor's argument, and a fitting inpu
 """
 
 import inspect
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 import minidl
 from minidl import Conv2D, Dense, Flatten, Layer, Loss, Sequential, Tanh
+from minidl.layers.containers import Container, only_moves_values
 from minidl.layers.padding import ends_padded
 
 
@@ -91,6 +93,17 @@ def randomize(layer, rng):
             part.value += rng.uniform(0.1, 1, part.value.shape)
 
 
+def takes_indices_from_input(layer):
+    """Whether no Embedding inside is given numbers that other layers have computed."""
+    if not isinstance(layer, Container):
+        return True
+    for path in layer.paths():
+        first, *later = [*itertools.dropwhile(only_moves_values, path)] or [None]
+        if any(each.takes_indices for each in later) or not takes_indices_from_input(first):
+            return False
+    return True
+
+
 def fitted(layers, shape, rng):
     """A float64 model of copies of these layers with random weights, or None if they refuse the shape."""
     model = Sequential(layers, dtype="float64", seed=int(rng.integers(2**32))).copy()
@@ -98,7 +111,7 @@ def fitted(layers, shape, rng):
         model.build_for(shape)
     except ValueError:
         return None
-    if not model.checks_all_indices:  # indices can only come from the input: no layer gives whole numbers
+    if not takes_indices_from_input(model):  # indices can only come from the input: no layer gives whole numbers
         return None
     randomize(model, rng)
     return model

@@ -262,7 +262,6 @@ def test_false_rowwise_is_caught(forward, rows):
     [
         (lambda self, x, ctx: setattr(self, "calls", self.calls + 1) or x, "changes its calls"),
         (lambda self, x, ctx: self.log.append(len(x)) or x, "changes its log"),
-        (lambda self, x, ctx: setattr(self.level, "value", self.level.value + 1) or x, "changes its level"),
         (lambda self, x, ctx: x * self.generator.random(), "changes its generator"),
         (lambda self, x, ctx: x * ctx.rng.random(), "ctx.rng"),
     ],

@@ -1,5 +1,6 @@
 """`Data`: a user's arrays once they are checked, and what a model has `Seen` of them."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from minidl.support.sparse import SparseRows
 from minidl.support.validation import Range
 
 Rows = slice | np.ndarray
+#: By name, arrays or symbols with an entry for each row.
+type Arrays = dict[str, Any]
 #: Every model shuffles alike, so that one built on another's layers is not validated on rows that they trained on.
 SPLIT_SEED = 20_250_101
 
@@ -29,6 +32,9 @@ class Data:
     targets: Any = None
     weights: np.ndarray | None = None
     weight_unit: float = 1.0
+    #: The weights of the positions within each row, and how many positions a row of weight 1 stands for.
+    position_weights: np.ndarray | None = None
+    positions: int = 1
     #: The shape of one row of the model's outputs, if there are targets.
     output_shape: Shape = ()
     #: The names of the targets' columns.
@@ -39,6 +45,8 @@ class Data:
     given: tuple[Any, ...] = ()
     #: What a model will have seen once it trains on this, but for `x_range`.
     seen: Seen | None = None
+    #: False if only running the model can show whether its layers take rows of this shape.
+    shape_is_checked: bool = True
 
     def __len__(self) -> int:
         return len(self.x if self.chosen is None else self.chosen)
@@ -65,8 +73,43 @@ class Data:
         """The same arrays, of which these rows count."""
         return dataclasses.replace(self, chosen=rows)
 
+    def with_arrays(self, arrays: Arrays) -> Data:
+        """With these in the place of its `arrays`."""
+        x, targets, weights = arrays["x"], arrays.get("targets"), arrays.get("weights")
+        return dataclasses.replace(self, x=x, targets=targets, position_weights=weights)
+
+    def with_inputs(self, x: np.ndarray) -> Data:
+        """The targets of the rows that count, for other inputs."""
+        rest = {name: array[self.rows] for name, array in self.arrays.items() if name != "x"}
+        return dataclasses.replace(self.with_arrays(rest | {"x": x}), centring=None, chosen=None)
+
+    def copy(self) -> Data:
+        """With arrays of its own, since a stream may fill the same ones again."""
+        return self.with_arrays(copy.deepcopy(self.arrays))
+
+    @property
+    def arrays(self) -> Arrays:
+        """All that a step takes rows from."""
+        if self.targets is None:
+            return {"x": self.x}
+        weights = {} if self.position_weights is None else {"weights": self.position_weights}
+        return {"x": self.x, "targets": self.targets} | weights
+
+    def chunk(self, chunk: slice) -> Arrays:
+        """Some of the rows that count."""
+        rows = chunk if self.chosen is None else self.chosen[chunk]
+        return {name: self.take(array, rows) for name, array in self.arrays.items()}
+
+    def batch(self, rows: np.ndarray) -> Arrays:
+        """The rows that have these numbers. Consecutive ones take no copy."""
+        first, last = int(rows[0]), int(rows[-1])
+        is_run = last - first == len(rows) - 1 and (rows[1:] > rows[:-1]).all()
+        return {
+            name: self.take(array, slice(first, last + 1) if is_run else rows) for name, array in self.arrays.items()
+        }
+
     def take(self, array: np.ndarray, rows: Rows) -> np.ndarray:
-        """Some rows of `x` or `targets` as a plain array, which is read-only if it is the user's memory."""
+        """Some rows of one of `arrays` as a plain array, which is read-only if it is the user's memory."""
         if isinstance(array, SparseRows):
             picked = array.dense(rows, array.dtype if self.centring else self.dtype)
         elif isinstance(rows, slice):
@@ -75,7 +118,7 @@ class Data:
         else:  # take() is the quicker, but would first copy the whole of an array that is not plain
             picked = array.take(rows, axis=0) if array.flags.c_contiguous and array.flags.aligned else array[rows]
         if self.centring and array is self.x:
-            mean = self.centring.mean.value
+            mean = self.centring.mean.stored
             picked = (picked.reshape(-1, len(mean)) - mean).reshape(picked.shape)
         return np.ascontiguousarray(picked if picked.flags.aligned else picked.copy(), self.dtype)
 
@@ -100,9 +143,15 @@ class Data:
             return np.full(batches.shape, 1 / batches.shape[1], self.dtype)
         return (self.weights[batches] / batches.shape[1]).astype(self.dtype)
 
-    def weights_of(self, rows: Rows) -> np.ndarray | None:
-        """These rows' weights as they were given, or None if all are 1."""
-        return None if self.weights is None else self.weights[rows] * self.weight_unit
+    def weights_of(self, rows: Rows, results: Arrays) -> np.ndarray | None:
+        """These rows' weights as they were given, less any part that is padding; or None if all are 1."""
+        weights, counted = (
+            None if self.weights is None else self.weights[rows] * self.weight_unit,
+            results.get("counted"),
+        )
+        if counted is None:
+            return weights
+        return counted.astype(np.float64) if weights is None else weights * counted
 
 
 def mean_loss(losses: np.ndarray, weights: np.ndarray | None) -> float:
@@ -135,12 +184,16 @@ class Seen:
                 return cls(columns, target_columns, x_range and (x_range[0], x_range[1]), split)
         raise ValueError("its record of the training data is damaged")
 
+    def after(self, data: Data) -> Seen:
+        """What a model that has seen this will have seen once it trains on `data`."""
+        seen, ends = data.seen or self, (*data.x_range, *(self.x_range or ()))
+        return Seen(seen.columns, seen.target_columns, (min(ends), max(ends)), seen.split)
+
     def split_rows(self, count: int, fraction: float) -> tuple[np.ndarray, np.ndarray]:
         """The numbers of the training rows and of the validation rows."""
         held = round(count * real("validation_split", fraction, below=1))
         if not 0 < held < count:
             raise ValueError(f"validation_split={fraction} of {count} rows leaves one side with no rows.")
-        order = (
-            np.random.default_rng(self.split).permutation(count) if isinstance(self.split, int) else np.arange(count)
-        )
+        is_shuffled = isinstance(self.split, int)
+        order = np.random.default_rng(int(self.split or 0)).permutation(count) if is_shuffled else np.arange(count)
         return np.sort(order[:-held]), np.sort(order[-held:])

@@ -1,122 +1,158 @@
 """Running a plan on the compiled kernels: once on symbols, which records a tape, and then from the tape."""
 
-import contextlib
+import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from minidl.engine.chunks import Cutter
-from minidl.engine.data import Data
-from minidl.engine.eager import Eager, taken
-from minidl.engine.fingerprints import Fingerprint, contents
+from minidl.engine import step
+from minidl.engine.data import Arrays, Data
+from minidl.engine.eager import Eager
 from minidl.engine.plan import Plan
-from minidl.engine.step import Work, inference
-from minidl.engine.tapes import ChunkTape, StepTape
+from minidl.engine.tapes import ChangesItselfError, ChunkTape, Recorder, Shapes, StepTape, shapes_of
 from minidl.layers import Context
+from minidl.layers.scopes import current
 from minidl.optimizers import Optimizer
-from minidl.support import Configurable, Shape, is_ours, threads
+from minidl.optimizers.packing import Layout
+from minidl.support import Configurable, is_ours
+from minidl.support.lanes import dealt
 
 MOST_CHUNKS = 64  # a batch with more gains nothing from one tape, and is replayed chunk by chunk
 KEPT_CHUNK_TAPES, KEPT_STEP_BYTES = 256, 100_000_000
-#: What an optimizer changes at every step, or gives the tape anew.
-_COUNTS = ("steps", "position", "steps_per_epoch", "memory", "packs", "_packed", "_lr")
 
 
-class Replayed(Eager):
-    """An `Executor` that replays whole steps with no Python in between or, where it cannot, single chunks.
+class Replayed:
+    """Has `Eager`'s methods. It replays whole steps with no Python in between or, where it cannot, single chunks.
 
     What cannot be recorded at all runs in NumPy, and `report` is told why.
     """
 
-    def __init__(self, plan: Plan, report: Callable[[str], None], fingerprint: Fingerprint) -> None:
-        super().__init__(plan)
-        self.cutter, self.report, self.fingerprint = Cutter(plan), report, fingerprint
+    def __init__(self, plan: Plan, report: Callable[[str], None]) -> None:
+        self.plan, self.report, self.obstacle = plan, report, plan.obstacle
+        self.eager, self.recorder, self.lock = Eager(plan, is_compiled=True), Recorder(plan), threading.RLock()
         #: A recording that failed is kept as its cause.
-        self.chunk_tapes: dict[tuple[Any, ...], ChunkTape | str] = {}
-        self.step_tapes: dict[Shape, StepTape | str] = {}
+        self.chunk_tapes: dict[Any, ChunkTape | str] = {}
+        self.step_tapes: dict[Shapes, StepTape | str] = {}
         self.recorded_for: Any = None
 
-    def for_part(self, plan: Plan) -> Eager:
-        return Replayed(plan, self.report, self.fingerprint)
-
-    def call(self, work: Work, plan: Plan, ctx: Context | None, *arrays: np.ndarray) -> list[np.ndarray]:
-        rows = len(arrays[0])
-        # Sizes are rounded up to three significant bits, so that a server meets few of them.
-        missing = -rows % (1 << rows.bit_length() - 3) if work is inference and rows > 8 and plan.rowwise else 0
-        key = plan, rows + missing, arrays[1:] and arrays[1].shape[1:]
-        if (tape := self.chunk_tapes.get(key)) is None:
-            if len(self.chunk_tapes) > KEPT_CHUNK_TAPES:
-                self.chunk_tapes = {}
-            shapes = [(rows + missing, *array.shape[1:]) for array in arrays]
-            tape = self.chunk_tapes[key] = _recording(ChunkTape, work, plan, shapes)
-            self.fingerprint.excuse()
-        if not isinstance(tape, str):
-            return tape.run(ctx, arrays, missing)
-        with threads.single_threaded_blas if ctx is None else contextlib.nullcontext():
-            results = work(plan, ctx or Context(rng=0), *arrays)  # if the fault is not the tracer's, this raises
-        self._fell_back(tape)
-        return [np.array(result) for result in results]
-
-    def infer(self, data: Data, batch_size: int | None = None) -> list[np.ndarray]:
-        if batch_size is None and self.plan.rowwise and len(chunks := self.cutter.chunks(len(data))) == 1:
-            return self.call(inference, self.plan, None, *taken(data, chunks[0]))  # as a server's requests are
-        return super().infer(data, batch_size)
+    def infer(self, data: Data, batch_size: int | None = None) -> Arrays:
+        if batch_size is None and len(chunks := self.eager.cutter.chunks(len(data))) == 1:  # as a server's requests are
+            batch = data.chunk(chunks[0])
+            tape, missing = self._chunk_tape(step.infer, batch, (), {})
+            if not isinstance(tape, str) and not _has_refused(results := tape.run(None, batch, (), missing)):
+                return results
+        return self.eager.infer(data, batch_size, self._by_chunks(step.infer))
 
     def train(
-        self, data: Data, batches: np.ndarray, optimizer: Optimizer, rng: np.random.Generator
-    ) -> list[np.ndarray]:
-        tape = self._step_tape(optimizer, (batches.shape[1], *data.targets.shape[1:]))
-        if isinstance(tape, StepTape):
-            return tape.run(data, batches, optimizer, rng)
-        results = super().train(data, batches, optimizer, rng)
-        if tape:
+        self,
+        data: Data,
+        batches: np.ndarray,
+        layouts: Sequence[Layout],
+        optimizer: Optimizer | None,
+        rng: np.random.Generator,
+    ) -> Arrays:
+        tape = self._step_tape(optimizer, data, batches.shape[1]) if optimizer and optimizer.traceable else None
+        if not (optimizer and isinstance(tape, StepTape)):
+            results = self.eager.train(data, batches, layouts, optimizer, rng, self._by_chunks(step.learn, layouts))
             self._fell_back(tape)
-        return results
+            return results
+        if len(batches) == 1 or not any(listing.reads_steps for listing in tape.listings):
+            return tape.run(data, batches, optimizer, rng)
+        steps = [self.train(data, rows[None], layouts, optimizer, rng) for rows in batches]
+        return {name: np.concatenate([each[name] for each in steps]) for name in steps[0]}
 
-    def _step_tape(self, optimizer: Optimizer, shape: Shape) -> StepTape | str | None:
-        if not optimizer.traceable:
-            return None
-        settings = [value for name, value in vars(optimizer).items() if name not in _COUNTS]
-        wanted = optimizer.packs, settings if is_ours(type(optimizer)) else contents(settings)
-        if self.recorded_for is None or wanted != self.recorded_for[0] or not self.recorded_for[1].matches():
-            self.recorded_for, self.step_tapes = (wanted, Fingerprint([], [optimizer])), {}
-        if shape not in self.step_tapes:
-            lanes = self.cutter.lanes(shape[0], is_replayed=True)
-            if sum(map(len, lanes)) > MOST_CHUNKS:
+    def _by_chunks(self, work: step.Work, layouts: Sequence[Layout] = ()) -> step.Work:
+        """`work`, replayed if it can be. It serves one call, in which the user's code is asked once."""
+        asked: dict[Any, ChunkTape | str] = {}
+
+        def replay(plan: Plan, ctx: Context, batch: Arrays) -> Arrays:
+            tape, missing = self._chunk_tape(work, batch, layouts, asked)
+            if not isinstance(tape, str):
+                results = tape.run(ctx, batch, getattr(current.get(), "flats", ()), missing)
+                if not _has_refused(results):
+                    return results
+            results = work(plan, ctx, batch)  # if the fault is not the tracer's, this raises
+            self._fell_back(tape)
+            return results
+
+        return replay
+
+    def _chunk_tape(
+        self, work: step.Work, batch: Arrays, layouts: Sequence[Layout], asked: dict[Any, ChunkTape | str]
+    ) -> tuple[ChunkTape | str, int]:
+        """A recording, and how many more rows it has than the batch."""
+        shapes, missing = shapes_of(batch), 0
+        if (rows := shapes[0][1][0]) > 8 and work is step.infer and self.plan.rowwise:
+            missing = -rows % (1 << rows.bit_length() - 3)  # three significant bits, so that a server meets few sizes
+            shapes = tuple((name, (rows + missing, *shape[1:])) for name, shape in shapes)
+        key = shapes, *(layout.parameters for layout in layouts)
+        if key in asked:
+            return asked[key], missing
+        if not _is_current(tape := self.chunk_tapes.get(key)):
+            if len(self.chunk_tapes) > KEPT_CHUNK_TAPES:
+                self.chunk_tapes = {}
+            tape = self.chunk_tapes[key] = self._recorded(ChunkTape, work, shapes, layouts)
+        assert tape is not None
+        if isinstance(tape, str) or not any(listing.reads_steps for listing in tape.listings):
+            asked[key] = tape
+        return tape, missing
+
+    def _step_tape(self, optimizer: Optimizer, data: Data, size: int) -> StepTape | str | None:
+        # A user's optimizer is asked again. A built-in one is known by its settings, but for the rate.
+        settings = vars(optimizer) | {"_lr": None, "steps_per_epoch": None} if is_ours(type(optimizer)) else None
+        if (wanted := (optimizer, optimizer._minidl.packs, settings)) != self.recorded_for:
+            self.recorded_for, self.step_tapes = wanted, {}
+        shapes = tuple([(name, (size, *array.shape[1:])) for name, array in data.arrays.items()])
+        if not _is_current(self.step_tapes.get(shapes)):
+            chunks = self.eager.cutter.chunks(size, is_replayed=True)
+            if len(chunks) > MOST_CHUNKS:
                 return None
             # A stream may bring batches of any size. A tape takes about a byte for each value that it handles.
-            if sum(size * self.plan.row_values + 50_000 for size, *_ in self.step_tapes) > KEPT_STEP_BYTES:
+            if sum(kept[0][1][0] * self.plan.row_values + 50_000 for kept in self.step_tapes) > KEPT_STEP_BYTES:
                 self.step_tapes = {}
-            self.step_tapes[shape] = _recording(StepTape, self.plan, optimizer, shape, lanes)
-            self.fingerprint.excuse()
-            self.recorded_for[1].excuse()
-        return self.step_tapes[shape]
+            self.step_tapes[shapes] = self._recorded(StepTape, optimizer, shapes, dealt(chunks))
+        return self.step_tapes[shapes]
 
-    def _fell_back(self, cause: str) -> None:
-        self.obstacle = cause
-        self.report(cause)
+    def _recorded[Recording](self, kind: Callable[..., Recording], *arguments: Any) -> Recording | str:
+        """A tape, or whose code kept it from being recorded."""
+        try:
+            with self.lock:
+                return kind(self.recorder, *arguments)
+        except ChangesItselfError as error:
+            return str(error)
+        except Exception as error:  # code that is given symbols may fail in any way
+            return f"{_culprit(error)} uses what cannot be recorded ({' '.join(str(error).split()) or repr(error)})"
+
+    def _fell_back(self, cause: object) -> None:
+        if isinstance(cause, str):
+            self.obstacle = cause
+            self.report(cause)
+
+    def trial_obstacle(self) -> str | None:
+        """What keeps a step from being recorded, found with no data, for a loss whose targets are like the outputs."""
+        task, layouts = self.plan.task, [Layout([*self.plan.learners])] if self.plan.learners else []
+        shapes = ("x", (2, *task.input_shape)), ("targets", (2, *task.output_shape)), ("shares", (2,))
+        tape = self._recorded(ChunkTape, step.learn, shapes, layouts)
+        return tape if isinstance(tape, str) else None
 
 
-def trial_obstacle(plan: Plan) -> str | None:
-    """What keeps the layers' two passes from being recorded, found with no data."""
-
-    def both_passes(plan: Plan, ctx: Context, x: np.ndarray) -> list[np.ndarray]:
-        plan.backward(outputs := plan.forward(x, ctx), ctx)
-        return [outputs]
-
-    tape = _recording(ChunkTape, both_passes, plan, [(2, *plan.task.input_shape)])
-    return tape if isinstance(tape, str) else None
+def _is_current(tape: ChunkTape | StepTape | str | None) -> bool:
+    """Whether there is a recording, and the user's code would make the same one again."""
+    if tape is None or isinstance(tape, str) or not tape.listings:
+        return tape is not None
+    return "differs" not in [listing.ask() for listing in tape.listings]
 
 
-def _recording[Recording](kind: Callable[..., Recording], *arguments: Any) -> Recording | str:
-    """A tape, or whose code kept it from being recorded."""
-    try:
-        return kind(*arguments)
-    except Exception as error:  # code that is given symbols may fail in any way
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        owners = [frame.f_locals.get(name) for frame in frames for name in frame.f_code.co_varnames[:1]]
-        parts = [type(owner) for owner in owners if issubclass(type(owner), Configurable)]
-        culprit = ([part for part in parts if not is_ours(part)] or parts or [Plan])[-1].__name__
-        return f"{culprit} uses what cannot be recorded ({' '.join(str(error).split()) or repr(error)})"
+def _has_refused(results: Arrays) -> bool:
+    return "refused" in results and bool(results.pop("refused").any())
+
+
+def _culprit(error: Exception) -> str:
+    """The innermost part that was running, and a user's if there is one."""
+    parts = []
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        first_arguments = (frame.f_locals.get(name) for name in frame.f_code.co_varnames[:1])
+        parts += [type(each) for each in first_arguments if issubclass(type(each), Configurable)]
+    return ([part for part in parts if not is_ours(part)] or parts or [Plan])[-1].__name__

@@ -1,18 +1,20 @@
 """Rearrangements of a list of layers that give the same function for less work."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from minidl import ops
-from minidl.layers import GELU, Context, Dense, Layer, LeakyReLU, MaxPool2D, Parameter, ReLU, Sigmoid, Softmax, Tanh
+from minidl.layers import GELU, Context, Dense, Layer, LeakyReLU, MaxPool2D, ReLU, Sigmoid, Softmax, Tanh
 from minidl.layers.containers import Chain
+from minidl.layers.context import is_frozen
 from minidl.layers.conv import Conv2D
 from minidl.layers.pooling import MaxPool1D, Pool2D
 from minidl.layers.windows import Windowed
 from minidl.losses import Loss
 from minidl.losses.probabilities import LogLoss
-from minidl.support import Pair, Shape, overrides, pair, substituted
+from minidl.support import Pair, Shape, is_ours, overrides, pair
 
 ELEMENTWISE = (GELU, LeakyReLU, ReLU, Sigmoid, Tanh)
 
@@ -42,26 +44,49 @@ def join_head(layers: list[Layer], loss: Loss | None) -> tuple[list[Layer], Laye
         )
     if not loss.from_logits and last is Dense:
         raise loss.not_probabilities("the model ends in Dense")
-    if not loss.from_logits and last is loss.activation and not overrides(loss, "rows", "__call__"):
+    if not loss.from_logits and last is loss.activation and not overrides(loss, "rows", "at_each_position", "__call__"):
         return layers[:-1], layers[-1], loss.but(from_logits=True)
     return layers, None, loss
+
+
+class _Frozen(Chain):
+    """Keeps a layer frozen once it is out of its frozen container."""
+
+    lr_scale = 0.0
+
+    def __init__(self, layer: Layer) -> None:
+        self.layers = (layer,)
 
 
 def flattened(layer: Layer, frozen: bool = False) -> Iterator[Layer]:
     """The layers that `layer` applies in turn, with plain containers opened up."""
     if isinstance(layer, Chain) and layer.applies_in_turn:
         for inner in layer.layers:
-            yield from flattened(inner, frozen or layer.lr_scale == 0)
+            yield from flattened(inner, is_frozen(layer, frozen))
     else:
-        yield Chain([layer], lr_scale=0) if frozen and layer.state() else layer
+        yield _Frozen(layer) if frozen and (layer.state() or not is_ours(type(layer))) else layer
+
+
+class _Centred(Layer):
+    """Stands for a `Standardize` whose mean has been taken off the rows already."""
+
+    rowwise = traceable = built = True
+
+    def __init__(self, standardize: Any) -> None:
+        self.standardize = standardize
+
+    def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
+        return self.standardize.scaled(x)
+
+    def output_shape(self, input_shape: Shape) -> Shape:
+        return input_shape
 
 
 def skip_centring(layers: list[Layer]) -> None:
-    """Give the first layer with weights, a `Standardize`, a mean of 0."""
-    place, layer = next((place, layer) for place, layer in enumerate(layers) if layer.state())
-    mean, *others = layer.state()
-    zero = Parameter(np.zeros_like(mean.value), trainable=False)
-    layers[place] = substituted(layer, {mean: zero} | {other: other for other in others})
+    """The first layer with weights is a `Standardize`, perhaps a frozen one."""
+    place = next(place for place, layer in enumerate(layers) if layer.state())
+    *_, standardize = layers[place].walk()
+    layers[place] = _Centred(standardize)
 
 
 def pool_before_relu(layers: list[Layer]) -> None:

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from minidl.layers import Layer, Parameter
+from minidl.losses.base import parameters_of
 from minidl.optimizers import Optimizer
 from minidl.optimizers.packing import Memory, Pack, PackSnapshot
+from minidl.support import Snapshot
 
 
 @dataclass
@@ -20,7 +22,7 @@ class TrainingState:
     optimizer: Optimizer | None
     memory: dict[Parameter, Memory]
     #: The attributes of the optimizer, and of layers that are yet to be built. Users' code may set any.
-    attributes: list[tuple[object, dict[str, Any]]] = field(default_factory=list)
+    attributes: Snapshot | None = None
     #: A snapshot's packed parameters, which are in neither `values` nor `memory`.
     packs: dict[Pack, PackSnapshot] = field(default_factory=dict)
     #: The arrays of which a snapshot's `values` are copies.
@@ -29,8 +31,8 @@ class TrainingState:
     @classmethod
     def of(cls, model: Any, parameters: Iterable[Parameter] | None = None) -> TrainingState:
         """The state of all the model's parameters, or of these, as it is. It shares the model's arrays."""
-        values = {each: each.value for each in (model.state() if parameters is None else parameters)}
-        remembered = model.optimizer.memory if model.optimizer else {}
+        values = {each: each.stored for each in (everything_in(model) if parameters is None else parameters)}
+        remembered = model.optimizer._minidl.memory if model.optimizer else {}
         memory = {each: remembered[each] for each in values if each in remembered}
         return cls(values, model.rng.bit_generator.state, model.optimizer, memory)
 
@@ -39,8 +41,8 @@ class TrainingState:
         cls, model: Any, parameters: Iterable[Parameter] | None = None, unbuilt: Iterable[Layer] = ()
     ) -> TrainingState:
         """A copy of that state, which can be restored once."""
-        loose, packs = dict.fromkeys(model.state() if parameters is None else parameters), {}
-        for pack in model.optimizer.packs if model.optimizer else ():
+        loose, packs = dict.fromkeys(everything_in(model) if parameters is None else parameters), {}
+        for pack in model.optimizer._minidl.packs if model.optimizer else ():
             if pack.is_current() and all(map(loose.__contains__, pack.parameters)):
                 packs[pack] = pack.snapshot()  # far quicker than parameter by parameter
                 for parameter in pack.parameters:
@@ -49,28 +51,29 @@ class TrainingState:
         state.packs, state.originals = packs, state.values
         state.values = {parameter: value.copy() for parameter, value in state.values.items()}
         state.memory = {parameter: memory.copy() for parameter, memory in state.memory.items()}
-        state.attributes = [(each, _attributes(each)) for each in (*unbuilt, model.optimizer) if each is not None]
+        optimizers = [model.optimizer, model.optimizer._minidl] if model.optimizer else []
+        state.attributes = Snapshot([*unbuilt, *optimizers])
         return state
 
     def restore(self, model: Any) -> None:
         """Put the model in this state. It takes over the arrays, or copies them back to where they came from."""
-        for owner, attributes in self.attributes:
-            owner.__dict__ = attributes
+        if self.attributes:
+            self.attributes.restore()
         for pack, snapshot in self.packs.items():
             pack.restore(snapshot)
         for parameter, value in self.values.items():
-            now = parameter.value
+            now = parameter.stored
             if now is self.originals.get(parameter) and isinstance(now, np.ndarray) and now.flags.writeable:
                 now[...] = value
             else:
-                parameter.value = value
+                parameter.stored = value
         model.rng.bit_generator.state, model.optimizer = self.generator, self.optimizer
         if self.optimizer is not None:
-            self.optimizer.memory.update(self.memory)
-            if any(pack not in self.packs for pack in self.optimizer.packs):
-                self.optimizer.unpack()
+            self.optimizer._minidl.memory.update(self.memory)
+            if any(pack not in self.packs for pack in self.optimizer._minidl.packs):
+                self.optimizer._minidl.unpack()
 
 
-def _attributes(owner: object) -> dict[str, Any]:
-    """With lists, dicts and arrays of their own, since those change in place."""
-    return {name: v.copy() if type(v) in (list, dict, np.ndarray) else v for name, v in vars(owner).items()}
+def everything_in(model: Any) -> list[Parameter]:
+    """The model's parameters and statistics, and those of its loss."""
+    return [*dict.fromkeys([*model.state(), *parameters_of(model.loss).values()])]

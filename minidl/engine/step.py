@@ -1,68 +1,45 @@
-"""One step of training. Every `fit`, `train_step` and `gradients` runs this, on either back end."""
+"""The work on some rows. Every call that trains, scores or predicts runs it, on either back end."""
 
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from minidl.engine.data import Data
+from minidl.engine.data import Arrays
 from minidl.engine.plan import Plan
 from minidl.layers import Context
-from minidl.optimizers import Optimizer
+from minidl.layers.containers import backward_along
 
-#: Works on some rows: takes a plan, a context and arrays, and gives arrays with an entry for each row.
-Work = Callable[..., list[np.ndarray]]
-
-
-class Batch(Protocol):
-    """The rows of one step. They are arrays, or symbols on which the step is recorded to be replayed."""
-
-    def in_chunks(self, learn: Work) -> None:
-        """Call `learn` on the rows, in as many chunks as suit the machine, and keep what it returns."""
-
-    def update(self) -> None:
-        """Have the optimizer turn the gradients into new weights, and clear them."""
+#: Takes named arrays, or symbols on which it is recorded. All that it takes and gives has an entry for each row.
+type Work = Callable[[Plan, Context, Arrays], Arrays]
 
 
-# --8<-- [start:step]
-def training_step(batch: Batch) -> None:
-    """Forward, loss, backward, update."""
-
-    def learn(plan: Plan, ctx: Context, x: np.ndarray, targets: np.ndarray, shares: np.ndarray) -> list[np.ndarray]:
-        outputs = plan.forward(x, ctx)
-        losses, grad = plan.measure(outputs, targets, ctx, shares)
-        plan.backward(grad, ctx)
-        return plan.results(outputs, losses, ctx)
-
-    batch.in_chunks(learn)
-    batch.update()
+# --8<-- [start:learn]
+def learn(plan: Plan, ctx: Context, batch: Arrays) -> Arrays:
+    """Forward, loss and backward, which adds to the gradients."""
+    outputs = plan.forward(batch["x"], ctx)
+    measured = plan.measure(outputs, batch, ctx)
+    backward_along(plan.learning, measured.grad, ctx)
+    return plan.results(outputs, measured, ctx)
 
 
-# --8<-- [end:step]
+# --8<-- [end:learn]
 
 
-def inference(plan: Plan, ctx: Context, x: np.ndarray, targets: np.ndarray | None = None) -> list[np.ndarray]:
-    """The forward pass alone. It gives the results if there are targets, and else the outputs and any added losses."""
-    outputs = plan.forward(x, ctx)
-    if targets is None:
-        return [outputs, *ctx.losses]
-    return plan.results(outputs, plan.measure(outputs, targets, ctx)[0], ctx)
+def infer(plan: Plan, ctx: Context, batch: Arrays) -> Arrays:
+    """The forward pass, and the loss if there is one."""
+    outputs = plan.forward(batch["x"], ctx)
+    return plan.results(outputs, plan.measure(outputs, batch, ctx) if plan.loss else None, ctx)
 
 
-class Executor(Protocol):
-    """Runs one plan over many rows: `Eager` does so in NumPy, and `Replayed` from a tape."""
+def total_gradients(lanes: Sequence[Sequence[Any]], shares: Any, counted: Any) -> None:
+    """Add each lane's flat gradients to those of the first.
 
-    plan: Plan
-    #: Why it does not run on the compiled kernels, as far as is known yet.
-    obstacle: str | None
-
-    def infer(self, data: Data, batch_size: int | None = None) -> list[np.ndarray]:
-        """The plan's results for the rows that count, in new arrays."""
-
-    def train(
-        self, data: Data, batches: np.ndarray, optimizer: Optimizer, rng: np.random.Generator
-    ) -> list[np.ndarray]:
-        """Take a step for each row of `batches`, which holds row numbers, and return the results row by row.
-
-        The optimizer has packed the plan's learners.
-        """
+    If only a part of each row is `counted`, the rest being padding, the mean is then made one over what counts.
+    """
+    factor = None if counted is None else shares.sum() / np.maximum((shares * counted).sum(), 1e-30)
+    for total, *others in zip(*lanes, strict=True):
+        for other in others:
+            total += other
+        if factor is not None:
+            total *= factor

@@ -2,11 +2,12 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from minidl.engine.data import Data
-from minidl.losses.base import NothingToMeasureError
+from minidl.losses.weighting import NothingToMeasureError
 from minidl.support import Shape
 from minidl.support.sparse import is_sparse
 
@@ -17,10 +18,12 @@ class OnePassError(ValueError):
 
 def is_stream(x: Any, input_shape: Shape | None, has_targets: bool) -> bool:
     """Whether `x` holds batches, as opposed to being an array or a list of rows."""
-    if hasattr(x, "__array__") or is_sparse(x) or isinstance(x, str | bytes | dict) or not isinstance(x, Iterable):
+    if hasattr(x, "__array__") or is_sparse(x) or isinstance(x, str | bytes | Mapping) or not isinstance(x, Iterable):
         return False
     if not isinstance(x, Sequence) or not x:
         return not isinstance(x, Sequence)
+    if isinstance(x, tuple) and all(map(_rank, x)):
+        return False  # several inputs
     parts = x[0] if isinstance(x[0], tuple | list) else [x[0]]
     if has_targets:
         return parts is x[0] and len(parts) in (2, 3) and _rank(parts[0]) > 0
@@ -33,29 +36,54 @@ def _rank(values: Any) -> int:
     return len(getattr(values, "shape", ()))
 
 
+@dataclass
 class Stream:
     """Batches, each made into `Data` as it comes by `check(x, y, sample_weight)`, of which it may need only `x`."""
 
-    def __init__(self, batches: Iterable[Any], check: Callable[..., Data], name: str, has_targets: bool = True) -> None:
-        self.batches, self.check, self.name, self.has_targets = batches, check, name, has_targets
-        started = iter(batches)
-        self.restarts = started is not batches
+    batches: Iterable[Any]
+    check: Callable[..., Data]
+    name: str
+    has_targets: bool = True
+    #: How many batches make a pass, if not all that there are.
+    steps: int | None = None
+    #: Whether such a pass goes on from the last even where it could start afresh.
+    goes_on: bool = False
+    #: Is told the number of each batch of a pass that has no known end.
+    on_batch: Callable[[str, int], None] | None = None
+
+    def __post_init__(self) -> None:
+        started = iter(self.batches)
+        self.restarts = started is not self.batches
         rest = self._checked(started)
         #: The first batch stands for all in the checks that come before training.
-        self.first = next(rest)
-        self._begun: Iterator[Data] | None = itertools.chain([self.first], rest)
+        self.first = next(rest).copy()
+        self._rest: Iterator[Data] = itertools.chain([self.first], rest)
+        self._is_unread = True
 
     def pieces(self) -> Iterator[Data]:
         """One pass over the batches."""
-        begun, self._begun = self._begun, None
-        if begun is None:
+        is_unread, self._is_unread = self._is_unread, False
+        if not (is_unread or (self.steps and (self.goes_on or not self.restarts))):
             self.needs_restart("a second pass")
-        return begun or self._checked(iter(self.batches))
+            self._rest = self._checked(iter(self.batches))
+        return self._rest if self.steps is None else itertools.islice(self._going_on(), self.steps)
+
+    def _going_on(self) -> Iterator[Data]:
+        while (data := next(self._rest, None)) is not None or (self.goes_on and self.restarts):
+            if data is None:
+                self._rest = self._checked(iter(self.batches))
+            else:
+                yield data
+
+    def end_epoch(self) -> None:
+        """Let a Keras `PyDataset` reshuffle."""
+        if callable(hook := getattr(self.batches, "on_epoch_end", None)):
+            hook()
 
     def checked_by(self, check: Callable[..., Data]) -> Stream:
         """The same batches for another model."""
         self.needs_restart("scoring the model in a checkpoint")
-        return Stream(self.batches, check, self.name)
+        return Stream(self.batches, check, self.name, steps=self.steps)
 
     def needs_restart(self, purpose: str, fix: str = "") -> None:
         """Refuse a stream that can be read only once."""
@@ -66,14 +94,18 @@ class Stream:
             )
 
     def length(self) -> int | None:
-        """How many batches there are, if it says."""
+        """How many batches make a pass, if that is known."""
+        if self.steps:
+            return self.steps
         with contextlib.suppress(TypeError):
             return len(self.batches)  # type: ignore[arg-type]
         return None
 
     def _checked(self, batches: Iterator[Any]) -> Iterator[Data]:
-        is_empty = True
+        is_empty, has_end = True, self.length() is not None
         for number, batch in enumerate(batches, 1):
+            if self.on_batch and not has_end:
+                self.on_batch(self.name, number)
             try:
                 data = self.check(*self._parts(batch))
             except NothingToMeasureError:

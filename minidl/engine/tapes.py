@@ -1,23 +1,32 @@
 """Recording the work on one chunk, or a whole training step, and feeding the tape real arrays."""
 
+import copy
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from minidl.engine.chunks import Draws, Lanes, Results
-from minidl.engine.data import Data
-from minidl.engine.plan import Plan
-from minidl.engine.step import Work, training_step
-from minidl.fast import PerStep, Symbol, Tape, TraceError, gather
-from minidl.layers import Context, Parameter
+from minidl.engine import step
+from minidl.engine.asking import Code, Listing
+from minidl.engine.chunks import Draws, Results
+from minidl.engine.data import Arrays, Data
+from minidl.engine.plan import Plan, is_users
+from minidl.fast import PerStep, Tape, TraceError, gather
+from minidl.layers import Context, Layer, Parameter
+from minidl.layers.containers import Chain, Path
+from minidl.layers.scopes import Pass, current
 from minidl.optimizers import Optimizer
-from minidl.optimizers.packing import Pack
-from minidl.support import Shape
+from minidl.optimizers.packing import Layout, Pack
+from minidl.support import Shape, is_ours, leaving_no_trace
 
 AHEAD_VALUES = 2_000_000  # the most that is converted or drawn ahead of the steps that use it
+type Shapes = tuple[tuple[str, Shape], ...]
+
+
+class ChangesItselfError(Exception):
+    """A replay would not repeat what the code does."""
 
 
 class _NoGenerator(np.random.Generator):
@@ -27,143 +36,244 @@ class _NoGenerator(np.random.Generator):
         raise TraceError("ctx.rng, in place of ctx.uniform or ctx.normal")
 
 
-def _context(plan: Plan, draws: Draws, chunk: slice) -> Context:
-    return Context(plan.task.training, _NoGenerator(np.random.PCG64(0)), draws.for_chunk(chunk))
+_NO_GENERATOR = _NoGenerator(np.random.PCG64(0))
 
 
-def _on_tape(plan: Plan, tape: Tape, grads: dict[Parameter, Any]) -> Plan:
-    """The plan with symbols for parameters. Gradients other than `grads` are never read, so never computed."""
-    return plan.with_arrays(lambda p: (tape.existing(p.value), grads[p] if p in grads else tape.new(p.grad.shape)))
+class _OnTape(Pass):
+    """Gives symbols for parameters. The gradients of those that do not learn are never read, so never computed."""
+
+    has_values = False
+
+    def __init__(self, tape: Tape, layouts: Sequence[Layout] = (), flats: Sequence[Any] = ()) -> None:
+        super().__init__({})
+        self.tape = tape
+        self.symbols: dict[Parameter, Any] = {}
+        for layout, flat in zip(layouts, flats, strict=True):
+            self.grads |= layout.views_of(flat)
+
+    def stored(self, parameter: Parameter) -> Any:
+        if parameter not in self.symbols:
+            self.symbols[parameter] = self.tape.existing(parameter.stored)
+        return self.symbols[parameter]
 
 
-def _views(packs: Sequence[Pack], flats: Sequence[Any]) -> dict[Parameter, Any]:
-    return {p: view for pack, flat in zip(packs, flats, strict=True) for p, view in pack.views_of(flat).items()}
+class _Sealed(Chain):
+    """Built-in layers, which need not run again when the user's code around them does."""
+
+    def __init__(self, layers: Path) -> None:
+        self.layers = layers
+
+    def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
+        return current.get().run(self, Chain.forward, x, ctx)
+
+    def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
+        return current.get().run(self, Chain.backward, grad, ctx)
+
+
+class Recorder:
+    """Runs one plan's code on symbols. Where some of it is a user's, a `Listing` is kept to check the recording by."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = copy.copy(plan)
+        #: For each piece of work and shape of batch, where its numbers have been seen to change.
+        self.varying: dict[Any, set[tuple[int, int]]] = {}
+        self.sealed = {id(part) for part in plan.parts if isinstance(part, Layer) and _is_built_in(part)}
+        if plan.users_parts:
+            self.plan.fixed, self.plan.learning = self._with_seals(plan.fixed), self._with_seals(plan.learning)
+
+    def _with_seals(self, layers: Path) -> Path:
+        path: list[Layer] = []
+        for is_built_in, group in itertools.groupby(layers, _is_built_in):
+            run = tuple(group)
+            path += [_Sealed(run)] if is_built_in else run
+        self.sealed |= {id(layer) for layer in path if type(layer) is _Sealed}
+        return tuple(path)
+
+    def work(self, work: step.Work, scope: _OnTape, batch: Arrays, uniform: Any, listings: list[Listing]) -> Arrays:
+        """What `work` gives for a batch of symbols."""
+        plan = self.plan
+
+        def code(batch: Arrays, uniform: Any) -> Arrays:
+            return work(plan, Context(plan.task.training, _NO_GENERATOR, uniform), batch)
+
+        return self.run(code, (work, shapes_of(batch)), plan.users_parts, scope, batch, uniform, listings)
+
+    def run(
+        self, code: Code, key: Any, users: list[Any], scope: _OnTape, arrays: Any, uniform: Any, listings: list[Listing]
+    ) -> Any:
+        """`code(arrays, uniform)`, provided that a replay would do the same. `users` are the user's parts in it."""
+        if not users:
+            with scope:
+                return code(arrays, uniform)
+        listing = Listing(code, self.varying.setdefault(key, set()), self.sealed, self.plan.learners)
+        with leaving_no_trace(users) as before:
+            with scope:
+                results = listing.record(scope.tape, arrays, uniform)
+            if changed := before.changed():
+                raise ChangesItselfError(f"{changed} changes in each call, and a replay would not repeat that")
+            if listing.ask() != "same":
+                names = " or ".join(dict.fromkeys(type(part).__name__ for part in users))
+                raise ChangesItselfError(f"{names} computes something else in each call, which a replay would not")
+        listings.append(listing)
+        return results
+
+
+def _is_built_in(layer: Layer) -> bool:
+    return not any(map(is_users, layer.walk()))
+
+
+def shapes_of(arrays: Arrays) -> Shapes:
+    """What a recording for these arrays is kept under."""
+    return tuple([(name, array.shape) for name, array in arrays.items()])
 
 
 class ChunkTape:
-    """Some work on arrays of these shapes.
+    """Some work on arrays of these shapes. Its tape takes those, the layouts' gradients, the draws and the results."""
 
-    Its tape takes those arrays, the gradients of any `packs`, the random draws and the results. With no packs, it
-    adds to the learners' own gradients.
-    """
-
-    def __init__(self, work: Work, plan: Plan, shapes: list[Shape], packs: Sequence[Pack] = ()) -> None:
+    def __init__(self, recorder: Recorder, work: step.Work, shapes: Shapes, layouts: Sequence[Layout] = ()) -> None:
         self.tape = tape = Tape()
-        draws, symbols = Draws(tape.argument, shapes[0][0]), [tape.argument(shape) for shape in shapes]
-        flats = [tape.argument((pack.size,)) for pack in packs]
-        grads = _views(packs, flats) if packs else {p: tape.existing(p.grad) for p in plan.learners}
-        results: list[Any] = work(_on_tape(plan, tape, grads), _context(plan, draws, slice(0, draws.rows)), *symbols)
-        self.draws, self.results = [draw.shape for draw in draws.made], [tape.result(each) for each in results]
+        self.listings: list[Listing] = []
+        batch = {name: tape.argument(shape) for name, shape in shapes}
+        scope = _OnTape(tape, layouts, [tape.argument((layout.size,)) for layout in layouts])
+        draws = Draws(tape.argument, rows := shapes[0][1][0])
+        results = recorder.work(work, scope, batch, draws.for_chunk(slice(0, rows)), self.listings)
+        self.draws = [draw.shape for draw in draws.made]
+        self.results = {name: tape.result(each) for name, each in results.items()}
         tape.finish()
 
-    def run(self, ctx: Context | None, arrays: Sequence[np.ndarray], missing: int = 0) -> list[np.ndarray]:
+    def run(self, ctx: Context | None, batch: Arrays, flats: Sequence[np.ndarray] = (), missing: int = 0) -> Arrays:
         """The work's results, in new arrays. The tape may be for more rows, of which these are `missing`."""
-        rows, results = len(arrays[0]), [np.empty(shape, np.float32) for shape in self.results]
+        arrays, results = [*batch.values()], {name: np.empty(shape, np.float32) for name, shape in self.results.items()}
+        rows, draws = len(arrays[0]), []
         if self.draws:
             uniform = (ctx or Context(rng=0)).uniform
-            arrays = [*arrays, *(uniform((rows, *shape[1:]) if missing else shape) for shape in self.draws)]
-        if missing:
-            arrays = [np.concatenate([array, array[:missing]]) for array in arrays]
-        self.tape.run([*arrays, *results])
-        return [result[:rows].copy() for result in results] if missing else results
+            draws = [uniform((rows, *shape[1:]) if missing else shape) for shape in self.draws]
+        if not missing:
+            self.tape.run([*arrays, *flats, *draws, *results.values()])
+            return results
+        self.tape.run([*(np.concatenate([array, array[:missing]]) for array in arrays + draws), *results.values()])
+        return {name: result[:rows].copy() for name, result in results.items()}
 
 
-class _SymbolicBatch:
-    """A `Batch` of symbols. Its tape takes x, targets, row numbers, shares, draws, results and per-step scalars."""
+class StepTape:
+    """A whole step, from gathering the rows to the update, for batches of these shapes that are dealt into these lanes.
 
-    def __init__(self, plan: Plan, optimizer: Optimizer, targets_shape: Shape, lanes: Lanes) -> None:
-        self.plan, self.optimizer, self.lanes, size = plan, optimizer, lanes, targets_shape[0]
+    Its tape takes the data's arrays, row numbers for each, the shares, the draws, the results and per-step scalars.
+    """
+
+    def __init__(self, recorder: Recorder, optimizer: Optimizer, shapes: Shapes, lanes: list[list[slice]]) -> None:
         self.tape = tape = Tape()
-        self.sources = [(tape.argument(()), shape) for shape in (plan.task.input_shape, targets_shape[1:])]
-        *self.numbers, self.shares = (tape.argument((size,)) for _ in range(3))
-        self.draws, self.results = Draws(tape.argument, size), Results(size, lambda shape, _: tape.argument(shape))
+        self.listings: list[Listing] = []
+        packs, size = optimizer._minidl.packs, shapes[0][1][0]
+        sources, numbers = [tape.argument(()) for _ in shapes], [tape.argument((size,)) for _ in shapes]
+        shares, draws = tape.argument((size,)), Draws(tape.argument, size)
+        results = Results(size, lambda shape, _: tape.argument(shape))
+        flats = [[tape.existing(pack.gradients(lane)[0]) for pack in packs] for lane in range(len(lanes))]
 
-    def in_chunks(self, learn: Work) -> None:
-        tape, packs = self.tape, self.optimizer.packs
-        totals = [tape.existing(pack.flat[1]) for pack in packs]
-        if len(self.lanes) == 1:  # then threads share each large call
-            plan, chunk = _on_tape(self.plan, tape, _views(packs, totals)), self.lanes[0][0]
-            return self.results.put(0, learn(plan, _context(plan, self.draws, chunk), *self._arrays(chunk)))
-        # Each lane adds up gradients of its own. The first has the real ones.
-        names = [("replayed", lane) for lane in range(1, len(self.lanes))]  # `Eager` expects its own to be zeros
-        spares = [[tape.existing(pack.spare(name)) for pack in packs] for name in names]
-        recording = functools.cache(lambda *shapes: ChunkTape(learn, self.plan, [*shapes], packs))
-        for tape.lane, (chunks, flats) in enumerate(zip(self.lanes, [totals, *spares], strict=True)):
-            for flat in flats if tape.lane else ():  # by the thread that will have it in its cache
+        def batch_of(chunk: slice) -> Arrays:
+            batch = {}
+            for (name, shape), source, rows in zip(shapes, sources, numbers, strict=True):
+                batch[name] = gather(source, rows[chunk], (chunk.stop - chunk.start, *shape[1:]))
+            return batch | {"shares": shares[chunk]}
+
+        if len(lanes) == 1:  # then threads share each large call
+            scope, (chunk,) = _OnTape(tape, packs, flats[0]), lanes[0]
+            results.put(0, recorder.work(step.learn, scope, batch_of(chunk), draws.for_chunk(chunk), self.listings))
+        else:
+            self._record_lanes(recorder, packs, lanes, flats, batch_of, draws, results)
+        step.total_gradients(flats, shares, results.arrays.get("counted"))
+        self._record_update(recorder, optimizer)
+        self.results = {name: result.shape for name, result in results.arrays.items()}
+        *self.draw_starts, self.drawn = itertools.accumulate([0, *(draw.size for draw in draws.made)])
+        tape.finish()
+
+    def _record_lanes(
+        self,
+        recorder: Recorder,
+        packs: list[Pack],
+        lanes: list[list[slice]],
+        flats: list[list[Any]],
+        batch_of: Callable[[slice], Arrays],
+        draws: Draws,
+        results: Results,
+    ) -> None:
+        """Equal chunks share one recording."""
+        tape, recordings = self.tape, {}
+        for lane, chunks in enumerate(lanes):
+            tape.lane = lane
+            for flat in flats[lane] if lane else ():  # by the thread that will have it in its cache
                 flat[...] = 0
             for chunk in chunks:
-                arrays = self._arrays(chunk)
-                recorded = recording(*[array.shape for array in arrays])
-                draws = [*map(self.draws.for_chunk(chunk), recorded.draws)]
-                results = [tape.new(shape) for shape in recorded.results]
-                tape.include(recorded.tape, [*arrays, *flats, *draws, *results])
-                self.results.put(chunk.start, results)
+                batch = batch_of(chunk)
+                if (shapes := shapes_of(batch)) not in recordings:
+                    recordings[shapes] = ChunkTape(recorder, step.learn, shapes, packs)
+                    self.listings += recordings[shapes].listings
+                recorded = recordings[shapes]
+                drawn = [*map(draws.for_chunk(chunk), recorded.draws)]
+                found = {name: tape.new(shape) for name, shape in recorded.results.items()}
+                tape.include(recorded.tape, [*batch.values(), *flats[lane], *drawn, *found.values()])
+                results.put(chunk.start, found)
         tape.lane = None
-        for total, *others in zip(totals, *spares, strict=True):
-            for other in others:
-                total += other
 
-    def _arrays(self, chunk: slice) -> list[Any]:
-        x, targets = (
-            gather(source, numbers[chunk], (chunk.stop - chunk.start, *shape))
-            for (source, shape), numbers in zip(self.sources, self.numbers, strict=True)
+    def _record_update(self, recorder: Recorder, optimizer: Optimizer) -> None:
+        tape, groups = self.tape, []
+        for pack in optimizer._minidl.packs:
+            if recorder.plan.task.keeps_gradients:
+                tape.existing(pack.kept_gradients)[...] = tape.existing(pack.flat[1])
+            rate, count = PerStep(functools.partial(_rates, pack)), PerStep(functools.partial(_counts, pack))
+            groups.append(([[tape.existing(row) for row in pack.flat]], rate, count))
+        users = [] if is_ours(type(optimizer)) else [optimizer]
+        recorder.run(
+            lambda groups, _: optimizer.apply(groups), "update", users, _OnTape(tape), groups, None, self.listings
         )
-        return [x, targets, self.shares[chunk]]
 
-    def update(self) -> None:
-        for pack in self.optimizer.packs if self.plan.task.keeps_gradients else ():
-            self.tape.existing(pack.kept_gradients)[...] = self.tape.existing(pack.flat[1])
-        groups: list[Any] = [self._group(pack) for pack in self.optimizer.packs]
-        self.optimizer.apply(groups)
+    def run(self, data: Data, batches: np.ndarray, optimizer: Optimizer, rng: np.random.Generator) -> Arrays:
+        """As `Eager.train`."""
+        results = {name: np.empty((len(batches), *shape), np.float32) for name, shape in self.results.items()}
+        converted = sum(each.size // len(each) for each in data.arrays.values() if not _is_readable(each))
+        at_once = max(1, AHEAD_VALUES // (self.drawn + batches.shape[1] * (converted + 1)))
+        for first in range(0, len(batches), at_once):
+            rooms = [result[first:] for result in results.values()]
+            self._run_some(data, batches[first : first + at_once], optimizer, rng, rooms)
+        return {name: result.reshape(-1, *result.shape[2:]) for name, result in results.items()}
 
-    def _group(self, pack: Pack) -> tuple[list[list[Symbol]], PerStep, PerStep]:
-        rate = PerStep(lambda ahead: ahead[0] * pack.lr_scale)
-        step = PerStep(lambda ahead: ahead[1] + pack.memories[0].steps)
-        return [[self.tape.existing(row) for row in pack.flat]], rate, step
+    def _run_some(
+        self, data: Data, batches: np.ndarray, optimizer: Optimizer, rng: np.random.Generator, results: list[np.ndarray]
+    ) -> None:
+        count, sources, moving = len(batches), [], []  # what moves on from step to step
+        for array in data.arrays.values():
+            is_readable = _is_readable(array)
+            sources.append(array if is_readable else data.take(array, batches.ravel()))
+            moving.append(batches.astype(np.int32) if is_readable else _in_turn(batches.shape))
+        moving.append(data.shares(batches))
+        if self.drawn:
+            draws = rng.random((count, self.drawn), np.float32)
+            moving += [draws[:, start:] for start in self.draw_starts]
+        moving += results
+        if self.tape.per_step:
+            ahead = np.array(optimizer.rates(count)), np.arange(1, count + 1)
+            moving.append(np.array([each.evaluate(ahead) for each in self.tape.per_step], np.float32).T.copy())
+        strides, done = [0] * len(sources) + [array.strides[0] for array in moving], 0
+        while done < count:
+            steps = optimizer.until_flush(count - done)
+            self.tape.run(sources + [each[done:] for each in moving], steps, strides)
+            optimizer.advance(steps)
+            done += steps
+
+
+def _rates(pack: Pack, ahead: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+    return ahead[0] * pack.lr_scale
+
+
+def _counts(pack: Pack, ahead: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+    return ahead[1] + pack.memories[0].steps
+
+
+def _in_turn(shape: Shape) -> np.ndarray:
+    return np.arange(shape[0] * shape[1], dtype=np.int32).reshape(shape)
 
 
 def _is_readable(rows: Any) -> bool:
     """Whether the kernels can gather from it as it is."""
     is_plain = isinstance(rows, np.ndarray) and rows.flags.c_contiguous and rows.flags.aligned
     return is_plain and rows.dtype == np.float32 and len(rows) < 2**31
-
-
-class StepTape:
-    """A whole step, from gathering the rows to the update, for batches whose targets have this shape."""
-
-    def __init__(self, plan: Plan, optimizer: Optimizer, targets_shape: Shape, lanes: Lanes) -> None:
-        batch = _SymbolicBatch(plan, optimizer, targets_shape, lanes)
-        training_step(batch)
-        self.tape, self.results = batch.tape, [result.shape for result in batch.results.arrays]
-        *self.draw_starts, self.drawn = itertools.accumulate([0, *(draw.size for draw in batch.draws.made)])
-        self.tape.finish()
-
-    def run(self, data: Data, batches: np.ndarray, optimizer: Optimizer, rng: np.random.Generator) -> list[np.ndarray]:
-        """As `Executor.train`."""
-        results = [np.empty((len(batches), *shape), np.float32) for shape in self.results]
-        converted = sum(each.size // len(each) for each in (data.x, data.targets) if not _is_readable(each))
-        values = self.drawn + batches.shape[1] * (converted + 1)
-        for first in range(0, len(batches), at_once := max(1, AHEAD_VALUES // values)):
-            some = batches[first : first + at_once]
-            count, rows = len(some), some.ravel()
-            sources = [
-                (each, rows) if _is_readable(each) else (data.take(each, rows), np.arange(len(rows)))
-                for each in (data.x, data.targets)
-            ]
-            draws = rng.random((count, self.drawn), np.float32)
-            moving = [
-                *(numbers.astype(np.int32).reshape(count, -1) for _, numbers in sources),
-                data.shares(some),
-                *(draws[:, start:] for start in self.draw_starts),
-                *(result[first:] for result in results),
-            ]
-            if self.tape.per_step:
-                ahead = np.array(optimizer.rates(count)), np.arange(1, count + 1)
-                scalars = np.array([each.evaluate(ahead) for each in self.tape.per_step], np.float32)
-                moving.append(scalars.T.copy())
-            strides, done = [0, 0, *(array.strides[0] for array in moving)], 0
-            while steps := optimizer.until_flush(count - done):
-                self.tape.run([*(each for each, _ in sources), *(each[done:] for each in moving)], steps, strides)
-                optimizer.advance(steps)
-                done += steps
-        return [result.reshape(-1, *result.shape[2:]) for result in results]

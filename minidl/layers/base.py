@@ -6,10 +6,27 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from minidl.layers.context import Context
-from minidl.layers.deriving import inner, routing
+from minidl.layers import deriving
+from minidl.layers.context import Context, is_frozen
 from minidl.layers.parameter import Parameter
-from minidl.support import Configurable, Shape, is_ours, real
+from minidl.layers.parts import find_parts
+from minidl.layers.scopes import Recalling, current
+from minidl.support import Books, Configurable, Shape, is_ours, real
+
+
+class LayerBooks(Books):
+    """What minidl notes on a layer."""
+
+    #: False once a container around it has been frozen, and True once it has been thawed itself. The later counts.
+    is_thawed: bool | None = None
+    #: Whether `lr_scale` has been assigned to the layers inside, as a slice's is, and so must not count twice.
+    passes_scale_on = False
+    #: What has been seen of the training data by a model, or by one that began with this layer.
+    seen: Any = None
+
+    def __init__(self) -> None:
+        #: The shape of an output row that a user's `forward` last gave, for each shape of input row.
+        self.shapes: dict[Shape, Shape] = {}
 
 
 class Layer(Configurable):
@@ -19,7 +36,8 @@ class Layer(Configurable):
 
     Attributes:
         lr_scale: Multiplies the updates of this layer and of all inside it. 0 freezes them.
-        trainable: Whether `lr_scale` is above 0. Assigning False freezes the layer, and True thaws it.
+        trainable: Whether anything in it learns. Assigning False freezes it with all inside it, and True thaws
+            them. The last assignment wins, at any depth.
         rowwise: Set it to True if each output row depends on its own input row alone. A batch is split
             into chunks or across threads only when every layer and the loss say so.
         traceable: Set it to True if the layer has no side effects and draws only from `ctx.uniform` and
@@ -49,19 +67,17 @@ class Layer(Configurable):
     takes_indices: bool = False
     #: The settings that give its weights their shapes.
     fixed_once_built: ClassVar[tuple[str, ...]] = ()
-    #: Whether `lr_scale` has been assigned to the layers inside, as a slice's is, and so must not count twice.
-    passes_scale_on = False
-    #: Attributes that are not searched for parameters and layers.
-    _not_parts: ClassVar[tuple[str, ...]] = ("_arguments",)
     built = False
     #: The dtype of the model that this layer is part of, once it is.
     dtype: Any = None
     #: The classes whose `forward` is differentiated automatically.
     _derived_classes: ClassVar[tuple[type, ...]] = ()
+    _reads_padding: ClassVar[bool] = False
+    _kind_of_books = LayerBooks
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        routing.equip(cls)
+        deriving.equip(cls)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if is_ours(type(self)) and isinstance(vars(self).get(name), Parameter) and not isinstance(value, Parameter):
@@ -70,7 +86,25 @@ class Layer(Configurable):
             value.conform(self.dtype)
         super().__setattr__(name, real(name, value) if name == "lr_scale" else value)
         if name == "lr_scale":
-            self.note_scales()
+            self._note_switch(is_on=value != 0)
+
+    def _note_switch(self, is_on: bool) -> None:
+        """What a constructor freezes stays free to learn in other models. An assignment reaches the layers inside."""
+        is_assigned = not self._minidl.is_new
+        if is_assigned and is_on:
+            self._release()
+            self._minidl.is_thawed = True
+        for layer in () if is_on else self.walk():
+            if is_assigned or layer._minidl.is_thawed:
+                layer._minidl.is_thawed = False if is_assigned else None
+        self.note_scales()
+
+    def _release(self) -> None:
+        """Let the layers inside follow this one again, but for those that have `lr_scale=0` themselves."""
+        for _, part in self.parts():
+            if isinstance(part, Layer) and part.lr_scale != 0:
+                part._minidl.is_thawed = None
+                part._release()
 
     def _checked(self, name: str, value: Any) -> Any:
         value = super()._checked(name, value)
@@ -80,21 +114,25 @@ class Layer(Configurable):
 
     @property
     def trainable(self) -> bool:
-        return self.lr_scale != 0
+        scales = self.scales()
+        return any(scales.values()) if scales else not is_frozen(self)
 
     @trainable.setter
     def trainable(self, trainable: bool) -> None:
-        self.lr_scale = (self.lr_scale or 1.0) if trainable else 0.0
+        for layer in self.walk() if trainable else ():
+            if layer.lr_scale == 0:
+                layer.lr_scale = 1.0
+        self.lr_scale = self.lr_scale if trainable else 0.0
 
     def build(self, input_shape: Shape, rng: np.random.Generator) -> None:
         """Make the `Parameter` attributes. Called once, with the shape of one row of the input."""
 
-    @routing.missing
+    @deriving.missing
     def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
         """The output for a batch `x`."""
         raise NotImplementedError(f"{type(self).__name__} needs a forward(self, x, ctx) method.")
 
-    @routing.missing
+    @deriving.missing
     def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
         """Given the gradient of the output, add to each parameter's `.grad` and return the input's.
 
@@ -107,25 +145,40 @@ class Layer(Configurable):
 
     def __call__(self, x: np.ndarray, ctx: Context | None = None) -> np.ndarray:
         """Run this layer inside another's `forward`. It is built on first use, and may be called many times."""
-        return inner.run(self, x, ctx)
+        return deriving.call_inner(self, x, ctx)
 
     def output_shape(self, input_shape: Shape) -> Shape:
         """The shape of one output row. By default it is found by running `forward` on zeros."""
-        return np.shape(inner.on_zeros(self, input_shape, self.dtype, Context(rng=0)))[1:]
+        if current.get().recalls_shapes and input_shape in self._minidl.shapes:
+            return self._minidl.shapes[input_shape]
+        return deriving.on_zeros(self, input_shape)
+
+    def fewest_rows(self, row_values: int, is_compiled: bool) -> float:
+        """How many rows a chunk of a batch needs for this layer to be quick, if each has so many values in all."""
+        return 0
 
     def check_input(self, x: np.ndarray) -> None:
         """Refuse values that this layer cannot take. A model asks its first layer, before training."""
 
     def prepare(self, input_shape: Shape, rng: np.random.Generator, dtype: DTypeLike | None = None) -> Shape:
         """Build the layer unless it is built, and return its output shape. Containers call this."""
+        is_outermost = not current.get().recalls_shapes
+        with current.set(Recalling()):
+            self._minidl.shapes.pop(input_shape, None)
+            self._build_all(input_shape, rng, dtype)
+            self.built = True
+            if dtype is not None:
+                self._adopt(np.dtype(dtype))
+            if self._derived_classes:
+                deriving.build_inner_layers(self, input_shape, rng)
+            output_shape = self.output_shape(input_shape)
+        for parameter in self.state() if is_outermost else ():
+            parameter.is_held = True
+        return output_shape
+
+    def _build_all(self, input_shape: Shape, rng: np.random.Generator, dtype: DTypeLike | None) -> None:
         if not self.built:
             self.build(input_shape, rng)
-            self.built = True
-        if dtype is not None:
-            self._adopt(np.dtype(dtype))
-        if self._derived_classes:
-            inner.build(self, input_shape, rng, Context(rng=0))
-        return self.output_shape(input_shape)
 
     def _adopt(self, dtype: np.dtype) -> None:
         for layer in self.walk():
@@ -138,9 +191,7 @@ class Layer(Configurable):
 
     def parts(self) -> Iterator[tuple[str, Parameter | Layer]]:
         """The parameters and layers among this layer's attributes, also inside lists and dicts, by name."""
-        for name, value in vars(self).items():
-            if isinstance(value, _MAY_HOLD_PARTS) and name not in self._not_parts:
-                yield from _find_parts(name, value)
+        return find_parts(self, (Parameter, Layer))
 
     def walk(self) -> Iterator[Layer]:
         """This layer, then every layer inside it."""
@@ -167,16 +218,19 @@ class Layer(Configurable):
     def zero_grad(self) -> None:
         """Forget the gradients that backward passes have added up since the last update."""
         for parameter in self.state():
-            parameter.grad[...] = 0
+            parameter.stored_grad[...] = 0
 
-    def scales(self, outer: float = 1.0) -> dict[Parameter, float]:
-        """For each trainable parameter, the product of the `lr_scale` of its layer and containers."""
+    def scales(self, outer: float = 1.0, outer_is_frozen: bool = False) -> dict[Parameter, float]:
+        """For each trainable parameter, 0 if it is frozen, or else the product of its layers' `lr_scale`."""
+        frozen = is_frozen(self, outer_is_frozen)
+        scale = outer if self._minidl.passes_scale_on else outer * (self.lr_scale or 1.0)
         scales: dict[Parameter, float] = {}
-        scale = outer * (self.lr_scale != 0 if self.passes_scale_on else self.lr_scale)
         for _, part in self.parts():
-            inner = part.scales(scale) if isinstance(part, Layer) else {part: scale} if part.trainable else {}
-            for parameter, each in inner.items():
-                scales[parameter] = min(each, scales.get(parameter, each))  # frozen anywhere is frozen
+            if isinstance(part, Layer):
+                for parameter, each in part.scales(scale, frozen).items():
+                    scales[parameter] = min(each, scales.get(parameter, each))  # frozen anywhere is frozen
+            elif part.trainable:
+                scales[part] = 0.0 if frozen else min(scale, scales.get(part, scale))
         return scales
 
     def note_scales(self) -> dict[Parameter, float]:
@@ -200,15 +254,3 @@ def scales_of(parameters: Iterable[Parameter]) -> dict[Parameter, float]:
     """What multiplies each parameter's update just now."""
     known = parameters.owner.scales() if isinstance(parameters, Parameters) else {}
     return {each: known.get(each, each.last_scale) if each.trainable else 0.0 for each in parameters}
-
-
-_MAY_HOLD_PARTS = Parameter, Layer, list, tuple, dict
-
-
-def _find_parts(name: str, value: Any) -> Iterator[tuple[str, Parameter | Layer]]:
-    if isinstance(value, (Parameter, Layer)):
-        yield name, value
-    else:
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if isinstance(item, _MAY_HOLD_PARTS):
-                yield from _find_parts(f"{name}.{key}", item)

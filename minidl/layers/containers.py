@@ -27,8 +27,10 @@ def forward_along(layers: Path, x: np.ndarray, ctx: Context) -> np.ndarray:
 def backward_along(layers: Path, grad: np.ndarray, ctx: Context) -> np.ndarray:
     for position in reversed(range(len(layers))):
         child = ctx.child(position, layers[position])
-        child.needs_input_grad = ctx.needs_input_grad or position > 0
+        child.needs_input_grad = ctx.needs_input_grad or (position > 0 and child.follows_learning)
         grad = layers[position].backward(grad, child)
+        if not child.needs_input_grad:
+            break
     return grad
 
 
@@ -68,19 +70,7 @@ class Container(Layer):
             if rest and type(rest[0]).check_input is not Layer.check_input:
                 rest[0].check_input(forward_along(movers, x, Context()) if movers else x)
 
-    @property
-    def checks_all_indices(self) -> bool:
-        """Whether `check_input` sees every index that a layer inside will be given."""
-        if overrides(self, "forward"):
-            return not _holds_indices(self)
-        rests = [rest for path in self.paths() if (rest := _split_at_arithmetic(path)[1])]
-        return all(
-            (first.checks_all_indices if isinstance(first, Container) else not _holds_indices(first))
-            and not any(layer.takes_indices or _holds_indices(layer) for layer in later)
-            for first, *later in rests
-        )
-
-    def prepare(self, input_shape: Shape, rng: np.random.Generator, dtype: DTypeLike | None = None) -> Shape:
+    def _build_all(self, input_shape: Shape, rng: np.random.Generator, dtype: DTypeLike | None) -> None:
         if not self.built and overrides(self, "build"):
             self.build(input_shape, rng)
         for path in self.paths():
@@ -89,8 +79,6 @@ class Container(Layer):
                 shape = layer.prepare(shape, rng, dtype)
                 if guard := size_guard.get():
                     guard("output", math.prod(shape))
-        self.built = True
-        return super().prepare(input_shape, rng, dtype)
 
     def output_shape(self, input_shape: Shape) -> Shape:
         if overrides(self, "forward"):
@@ -105,9 +93,6 @@ class Container(Layer):
 
 class Chain(Container):
     """Layers applied one after another. Its `backward` is the chain rule."""
-
-    #: Whether it stands for a part of another model.
-    is_slice = False
 
     def __init__(self, layers: Iterable[Layer], *, lr_scale: float = 1.0) -> None:
         self.layers, self.lr_scale = as_path(layers, type(self).__name__), real("lr_scale", lr_scale)
@@ -152,7 +137,3 @@ def _split_at_arithmetic(path: Path) -> tuple[Path, Path]:
     """The layers at the start that only move values, and the rest."""
     count = next((i for i, layer in enumerate(path) if not only_moves_values(layer)), len(path))
     return path[:count], path[count:]
-
-
-def _holds_indices(layer: Layer) -> bool:
-    return any(inner.takes_indices for inner in layer.walk() if inner is not layer)

@@ -2,19 +2,20 @@
 
 import math
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from minidl.layers.deriving.calls import current
+from minidl.layers.calls import Call
+from minidl.layers.scopes import current
 from minidl.support.arguments import Shape
 
 
-class Freezable(Protocol):
-    """All that a context needs to know of a layer."""
-
-    lr_scale: float
+def is_frozen(layer: Any, container_is_frozen: bool = False) -> bool:
+    """Whether the layer is frozen: by itself, or by a container unless it has been thawed since."""
+    is_thawed = layer._minidl.is_thawed
+    return layer.lr_scale == 0 or (container_is_frozen if is_thawed is None else not is_thawed)
 
 
 @dataclass(slots=True)
@@ -25,6 +26,10 @@ class _Shared:
     uniform: Callable[[Shape], np.ndarray] | None
     losses: list[np.ndarray]
     shares: Any = None
+    #: In a recording, counts of the values that layers would have refused, had they been able to look.
+    refused: list[Any] = field(default_factory=list)
+    #: The first layer and its input, which the model has checked for it.
+    checked: tuple[Any, Any] = (None, None)
 
 
 class Context:
@@ -38,7 +43,7 @@ class Context:
     Attributes:
         training: Whether this is a training step, in which dropout drops and statistics are updated.
         rng: The random generator.
-        frozen: Whether the layer, or a container around it, has `lr_scale=0`.
+        frozen: Whether the layer, or a container around it, is frozen.
         needs_input_grad: If False, nothing reads what `backward` returns, so it may skip that work.
         losses: All that any layer of this pass gave to `add_loss`.
         shares: Each row's share of the batch's loss, by which those are weighted. None is `1 / n` each.
@@ -63,10 +68,11 @@ class Context:
     is_nested = False
     #: How many times a model has run forward on this context since its last backward pass.
     forward_passes = 0
-    #: The tape of a derived `backward`; the id of the layer; and, while inner layers are built, a generator and dtype.
+    #: False if nothing that learns had been read when this layer's turn came, so that `backward` may end with it.
+    follows_learning = True
+    #: The call of a derived `backward`, and the id of the layer.
     _call: Any = None
     _made_for: int | None = None
-    _builds_with: Any = None
 
     def __init__(
         self,
@@ -109,27 +115,35 @@ class Context:
 
     def add_loss(self, rows: np.ndarray) -> None:
         """Add one value for each row, `(n,)`, to the loss of `fit`, `evaluate` and `gradients`."""
-        if (call := current.get()) is None:
+        if type(call := current.get()) is not Call:
             raise TypeError(
                 "ctx.add_loss is for the forward of a layer with no backward, since yours would not know of that loss. "
                 "Leave backward out, or add the loss in a small layer of its own."
             )
         self._shared.losses.append(call.add_loss(rows))
 
-    def child(self, position: Hashable, layer: Freezable) -> Context:
+    def was_checked(self, layer: Any, x: Any) -> bool:
+        """Whether `x` is the model's own input, which has been through this layer's `check_input`."""
+        return self._shared.checked[0] is layer and self._shared.checked[1] is x
+
+    def refuse_later(self, is_wrong: Any) -> None:
+        """In a recording: if any of these turns out True, the pass is run again on NumPy, which can say why."""
+        self._shared.refused.append(is_wrong.sum())
+
+    def child(self, position: Hashable, layer: Any) -> Context:
         """The context for the `layer` at one position in a container, the same in both passes."""
         child = self._children.get(position)
         if child is None:
             child = self._children[position] = self.fresh(layer)
         return child
 
-    def fresh(self, layer: Freezable) -> Context:
+    def fresh(self, layer: Any) -> Context:
         """A new context for one call of a layer inside this one."""
         child = object.__new__(Context)
-        child.training, child.frozen = self.training, self.frozen or layer.lr_scale == 0
+        child.training, child.frozen = self.training, is_frozen(layer, self.frozen)
         child.needs_backward, child.real_steps, child.is_nested = self.needs_backward, self.real_steps, True
         child.losses, child._shared, child._children = self._shared.losses, self._shared, {}
-        child._made_for, child._builds_with = id(layer), self._builds_with
+        child._made_for, child.follows_learning = id(layer), current.get().has_begun
         return child
 
     if TYPE_CHECKING:

@@ -56,24 +56,31 @@ class Embedding(Layer):
         self.weights = Parameter.drawn(self.weight_init, (self.count, self.size), rng)
 
     def check_input(self, x: np.ndarray) -> None:
-        wrong = (x < 0) | (x >= self.count) | (x != np.floor(x))
-        if wrong.any():
+        if (wrong := self._is_no_index(x)).any():
             raise ValueError(
                 f"{self!r} takes whole numbers from 0 to {self.count - 1}, but got {x[wrong][0]:g}. "
                 "Number the tokens or categories from 0, and make count one more than the largest."
             )
-        if self.padding is not None:
-            is_real = x != self.padding
-            starts = is_real[..., :1].sum(axis=-1) + (is_real[..., 1:] > is_real[..., :-1]).sum(axis=-1)
-            if (starts > 1).any():
-                raise ValueError(
-                    f"{self!r} takes padding at the ends of a sequence, but one has {self.padding} between two "
-                    "tokens. Move the padding to an end, and give unknown words an index of their own."
-                )
+        if self.padding is not None and self._has_gap(x).any():
+            raise ValueError(
+                f"{self!r} takes padding at the ends of a sequence, but one has {self.padding} between two "
+                "tokens. Move the padding to an end, and give unknown words an index of their own."
+            )
+
+    def _is_no_index(self, x: np.ndarray) -> np.ndarray:
+        return (x < 0) | (x >= self.count) | (x != np.floor(x))
+
+    def _has_gap(self, x: np.ndarray) -> np.ndarray:
+        is_real = x != self.padding
+        return is_real[..., :1].sum(axis=-1) + (is_real[..., 1:] > is_real[..., :-1]).sum(axis=-1) > 1
 
     def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
-        if isinstance(x, np.ndarray):  # a replay has no values yet, and relies on the model's check at the door
+        if isinstance(x, np.ndarray):
             self.check_input(x)
+        elif not ctx.was_checked(self, x):  # a recording has no values yet, so it counts the wrong ones for later
+            ctx.refuse_later(self._is_no_index(x))
+            if self.padding is not None:
+                ctx.refuse_later(self._has_gap(x))
         ctx.indices, ctx.is_real = x, None
         if self.padding is not None:
             ctx.real_steps = ctx.is_real = (x != self.padding).astype(self.weights.value.dtype)[..., None]

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from minidl import ops
 from minidl.initializers import Initializer, checked
 from minidl.layers.base import Layer
-from minidl.layers.context import Context
+from minidl.layers.context import Context, is_frozen
 from minidl.layers.parameter import Parameter
 from minidl.support import Shape, real, validation
 
@@ -36,7 +36,7 @@ class Mean(Parameter):
         self.remainder.value[...] = array - self.value
 
     def conform(self, dtype: DTypeLike) -> None:
-        exact = self.read() if self.grad.dtype != dtype else None
+        exact = self.read() if self.stored_grad.dtype != dtype else None
         super().conform(dtype)
         if exact is not None:
             self.write(exact)
@@ -116,7 +116,7 @@ class BatchNorm(Normalization):
         self.steps = Counter()
 
     def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
-        ctx.from_batch = ctx.training and not ctx.frozen and self.lr_scale != 0
+        ctx.from_batch = ctx.training and not is_frozen(self, ctx.frozen)
         if not ctx.from_batch:
             return self.normalize(x - ops.matching(self.mean.value, x), self.variance.value, ctx)
         if ctx.real_steps is not None:  # it was frozen when the model was built
@@ -197,7 +197,7 @@ class Standardize(Layer):
     @property
     def adapted(self) -> bool:
         """Whether the mean and spread have been learned or set."""
-        return self.built and bool(self.rows_seen.value[0])
+        return self.built and bool(self.rows_seen.stored[0])
 
     def adapt(self, x: ArrayLike) -> Self:
         """Learn the mean and spread of `x`, replacing any learned before, and return the layer."""
@@ -226,7 +226,10 @@ class Standardize(Layer):
         self.rows_seen.value[...] = count
 
     def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
-        centred = (x - self.mean.value).astype(self.mean.value.dtype)  # x may be wider
+        return self.scaled((x - self.mean.value).astype(self.mean.value.dtype))  # x may be wider
+
+    def scaled(self, centred: np.ndarray) -> np.ndarray:
+        """The output, given an input that has had `mean` taken off."""
         return (centred - self.remainder.value) / self.spread.value
 
     def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from minidl.layers.base import Layer
 from minidl.layers.containers import Container
+from minidl.layers.context import is_frozen
 from minidl.layers.embedding import Embedding
 from minidl.layers.shapes import Rearranging
 from minidl.layers.steps import AlongSteps
@@ -10,17 +11,12 @@ from minidl.support import is_ours
 
 def ends_padded(layer: Layer, padded: bool = False, frozen: bool = False) -> bool:
     """Whether the output has padded steps, given whether the input has. Refuses a layer that would read them."""
-    frozen = frozen or layer.lr_scale == 0
+    frozen = is_frozen(layer, frozen)
     if padded and (not layer.stepwise or (layer.uses_batch_statistics and not frozen)):
         raise _would_read_padding(layer)
     if isinstance(layer, Embedding):
         return padded or layer.padding is not None
     if not isinstance(layer, Container):
-        if any(ends_padded(part, False, frozen) for _, part in layer.parts() if isinstance(part, Layer)):
-            raise ValueError(
-                f"{type(layer).__name__} holds an Embedding with padding=, but only minidl's containers tell later "
-                "layers which steps are padding. Put the Embedding in a Sequential with all that read its steps."
-            )
         return padded and getattr(layer, "return_sequences", True)
     ends = []
     for path in layer.paths():

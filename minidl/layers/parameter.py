@@ -7,8 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from minidl import initializers
-from minidl.autodiff.boxes import Box, refuse
-from minidl.layers.deriving.calls import current
+from minidl.layers.scopes import current
 from minidl.support.arguments import Shape
 from minidl.support.budget import size_guard
 
@@ -32,23 +31,36 @@ class Parameter:
     is_weight = True
     #: How its layer was scaled in the last backward pass, or by the last assignment to an `lr_scale`.
     last_scale = 1.0
+    #: Whether it is known to belong to some model or loss, which trains and saves it.
+    is_held = False
 
     def __init__(self, value: ArrayLike, *, trainable: bool = True) -> None:
-        self.value = np.array(value, np.result_type(np.asarray(value), np.float32), order="C")
-        self.grad: np.ndarray = np.zeros(self.value.shape, self.value.dtype)
+        #: Its own arrays, whatever pass is running.
+        self.stored: np.ndarray = np.array(value, np.result_type(np.asarray(value), np.float32), order="C")
+        self.stored_grad: np.ndarray = np.zeros(self.stored.shape, self.stored.dtype)
         self.trainable = trainable
 
     @property
     def value(self) -> np.ndarray:
-        """The array. A `forward` that is being differentiated gets it in a box."""
-        value, call = self.__dict__["value"], current.get()
-        return value if call is None or not self.trainable else call.read(self, value)
+        """The array. Code that is being differentiated or recorded gets a stand-in for it."""
+        return current.get().value(self)
 
     @value.setter
     def value(self, value: np.ndarray) -> None:
-        if type(value) is Box:
-            refuse("Assigning to a Parameter's value in forward", "Compute with a local variable")
-        self.__dict__["value"] = value
+        current.get().assign(self, value)
+
+    @property
+    def grad(self) -> np.ndarray:
+        """The gradient, to which `backward` adds."""
+        return current.get().grad(self)
+
+    @grad.setter
+    def grad(self, grad: np.ndarray) -> None:
+        current.get().assign_grad(self, grad)
+
+    def is_stray(self) -> bool:
+        """Whether it is meant to learn, but nothing would train it."""
+        return self.trainable and not self.is_held and self.last_scale != 0
 
     @classmethod
     def drawn(
@@ -76,17 +88,19 @@ class Parameter:
 
     def conform(self, dtype: DTypeLike) -> None:
         """Make the value and the gradient, which users may have assigned, plain arrays of this dtype."""
-        if self.grad.dtype != dtype and not self.grad.any():
-            self.grad = np.zeros(self.grad.shape, dtype)  # unlike a cast, this takes no memory until it is written
-        self.value, self.grad = (np.require(array, dtype, ["C", "A", "W", "E"]) for array in (self.value, self.grad))
-        if self.value.shape != self.grad.shape:
-            raise ValueError(f"A parameter of shape {self.grad.shape} was given a value of shape {self.value.shape}.")
+        if self.stored_grad.dtype != dtype and not self.stored_grad.any():
+            self.stored_grad = np.zeros(self.stored_grad.shape, dtype)  # unlike a cast, this takes no memory yet
+        plain: Any = ["C", "A", "W", "E"]
+        self.stored, self.stored_grad = (
+            np.require(self.stored, dtype, plain),
+            np.require(self.stored_grad, dtype, plain),
+        )
+        self.check_shape(self.stored)
 
-    def stand_in(self, value: Any, grad: Any) -> Parameter:
-        """A parameter like this one that uses other arrays."""
-        other = object.__new__(type(self))
-        vars(other).update(vars(self), value=value, grad=grad)
-        return other
+    def check_shape(self, value: Any) -> None:
+        """Refuse a new value of another shape."""
+        if value.shape != self.stored_grad.shape:
+            raise ValueError(f"A parameter of shape {self.stored_grad.shape} was given a value of shape {value.shape}.")
 
     def _forgot_value(self, *_: object, **__: object) -> NoReturn:
         raise TypeError(_NO_ARRAY)
@@ -103,7 +117,7 @@ class Parameter:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # joblib hands large arrays to its workers as read-only memory maps.
-        vars(self).update(state, value=np.array(state["value"]), grad=np.array(state["grad"]))
+        vars(self).update(state, stored=np.array(state["stored"]), stored_grad=np.array(state["stored_grad"]))
 
     def __repr__(self) -> str:
-        return f"Parameter(shape={self.value.shape}, dtype={self.value.dtype})"
+        return f"Parameter(shape={self.stored.shape}, dtype={self.stored.dtype})"

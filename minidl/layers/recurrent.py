@@ -129,6 +129,10 @@ class Recurrent(AlongSteps):
         """The gradient of the whole of `bias`."""
         return ops.feature_sums(from_x_grad)
 
+    def fewest_rows(self, row_values: int, is_compiled: bool) -> float:
+        # It reads its weights again at every step. In NumPy, threads with small steps only fight over Python's lock.
+        return 16 if is_compiled else max(16, min(32_000 / (self.blocks * self.units), 32e6 / row_values))
+
     def inner_values(self, steps: int, features: int) -> int:
         return 2 * steps * self.blocks * self.units
 

@@ -16,6 +16,7 @@ class AlongSteps(Layer):
     rowwise = traceable = stepwise = True
     #: Whether the output is a sequence too.
     return_sequences = True
+    _reads_padding = True
 
     def inner_values(self, steps: int, features: int) -> int:
         """Roughly how many values it works with for one row, besides its input and output."""

@@ -53,10 +53,17 @@ def _counts(lengths: Shape, windows: list[tuple[int, int, Any]]) -> Shape | None
     return tuple(counts) if min(counts) > 0 and math.prod(padded) <= max(10_000, 16 * math.prod(lengths)) else None
 
 
-class Windowed(Layer):
-    """The geometry of a window that slides over images."""
+class Sliding(Layer):
+    """A layer whose primitives, in NumPy, store each pixel of all the rows together."""
 
     rowwise = traceable = True
+
+    def fewest_rows(self, row_values: int, is_compiled: bool) -> float:
+        return 0 if is_compiled else min(64, 4e6 / row_values)
+
+
+class Windowed(Sliding):
+    """The geometry of a window that slides over images."""
 
     def __init__(self, size: Pair, stride: int | Pair, padding: str | int | Pair) -> None:
         self.size, self.stride = size, pair("stride", stride)
@@ -91,7 +98,7 @@ class Windowed(Layer):
         return (*counts, input_shape[2])
 
 
-class Windowed1D(AlongSteps):
+class Windowed1D(Sliding, AlongSteps):
     """The geometry of a window that slides along sequences, which the primitives see as images one pixel high."""
 
     def __init__(self, stride: int, padding: str | int) -> None:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from minidl.losses.base import Loss, RowLosses, mean_by_row, row_sums
+from minidl.losses.base import Loss, WithGradient
 from minidl.support import real
 
 
@@ -17,9 +17,9 @@ class MeanSquaredError(Loss):
 
     rowwise = traceable = True
 
-    def rows(self, outputs: np.ndarray, targets: np.ndarray) -> RowLosses:
+    def at_each_position(self, outputs: np.ndarray, targets: np.ndarray) -> WithGradient:
         error = outputs - targets
-        return mean_by_row(error * error, 2 * error)
+        return error * error, 2 * error
 
 
 class QuadraticCost(Loss):
@@ -34,9 +34,11 @@ class QuadraticCost(Loss):
     rowwise = traceable = True
 
     # --8<-- [start:quadratic]
-    def rows(self, outputs: np.ndarray, targets: np.ndarray) -> RowLosses:
+    sums_positions = True
+
+    def at_each_position(self, outputs: np.ndarray, targets: np.ndarray) -> WithGradient:
         error = outputs - targets
-        return 0.5 * row_sums(error * error), error
+        return 0.5 * error * error, error
 
     # --8<-- [end:quadratic]
 
@@ -52,9 +54,9 @@ class MeanAbsoluteError(Loss):
 
     rowwise = traceable = True
 
-    def rows(self, outputs: np.ndarray, targets: np.ndarray) -> RowLosses:
+    def at_each_position(self, outputs: np.ndarray, targets: np.ndarray) -> WithGradient:
         error = outputs - targets
-        return mean_by_row(np.abs(error), np.sign(error))
+        return np.abs(error), np.sign(error)
 
 
 class Huber(Loss):
@@ -73,7 +75,7 @@ class Huber(Loss):
     def __init__(self, delta: float = 1.0) -> None:
         self.delta = real("delta", delta, positive=True)
 
-    def rows(self, outputs: np.ndarray, targets: np.ndarray) -> RowLosses:
+    def at_each_position(self, outputs: np.ndarray, targets: np.ndarray) -> WithGradient:
         error = outputs - targets
         clipped = np.minimum(np.maximum(error, -self.delta), self.delta)
-        return mean_by_row(clipped * (error - 0.5 * clipped), clipped)
+        return clipped * (error - 0.5 * clipped), clipped

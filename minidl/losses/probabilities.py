@@ -11,7 +11,8 @@ import numpy as np
 from minidl import ops
 from minidl.layers.activations import Sigmoid, Softmax, inside
 from minidl.layers.base import Layer
-from minidl.losses.base import Loss, RowLosses, mean_by_row, one_target_for_many_positions, row_sums
+from minidl.losses.base import Loss, WithGradient, one_target_for_many_positions
+from minidl.losses.measuring import row_sums
 from minidl.support import Shape, real, validation, whole
 
 
@@ -41,7 +42,7 @@ class LogLoss(Loss):
             f"End the model with {self.activation.__name__}(), or use {name}(from_logits=True)."
         )
 
-    def log_terms(self, probabilities: np.ndarray, targets: np.ndarray, floor: np.ndarray) -> RowLosses:
+    def log_terms(self, probabilities: np.ndarray, targets: np.ndarray, floor: np.ndarray) -> WithGradient:
         """$-t \\log p$ and its derivative, in which a $p$ that has rounded to 0 counts as `floor`."""
         if probabilities.min() < 0 or probabilities.max() > 1 + 1e-4:
             raise self.not_probabilities("some outputs are not between 0 and 1")
@@ -75,6 +76,13 @@ def _by_position(name: str, weights: Mapping[Any, float], columns: list[str] | N
     return dict(weights)
 
 
+def _one_hot(targets: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+    """Targets in the outputs' shape, if they are class numbers."""
+    if targets.shape[-1] > 1:
+        return targets
+    return (targets == np.arange(outputs.shape[-1], dtype=outputs.dtype)).astype(outputs.dtype)
+
+
 class CrossEntropy(LogLoss):
     r"""The mean over rows or positions of $-\sum_c t_c \log p_c$, for outputs of shape `(n, ..., classes)`.
 
@@ -85,7 +93,7 @@ class CrossEntropy(LogLoss):
         class_weight: A weight for each class, as a list, or as a dict or a Series in which a missing class
             has 1. Its labels are class numbers, or the column names of one-hot targets.
         from_logits: Whether the outputs are raw scores, with no `Softmax` applied.
-        ignore: A label, such as that of padding, whose positions count in neither the loss nor the named metrics.
+        ignore: A label whose positions count in neither the loss nor the named metrics.
 
     Examples:
         >>> from minidl import CrossEntropy
@@ -113,22 +121,16 @@ class CrossEntropy(LogLoss):
             return self
         return self.but(class_weight=_by_position("class_weight", self.class_weight, columns))
 
-    def rows(self, outputs: np.ndarray, targets: np.ndarray) -> RowLosses:
-        classes, wanted = outputs.shape[-1], targets
-        if targets.shape[-1] == 1:
-            wanted = (targets == np.arange(classes, dtype=outputs.dtype)).astype(outputs.dtype)
-        losses, grad = self._at_each_position(outputs, wanted)
-        if outputs.ndim == 2:
-            return losses, grad
-        if self.ignore is None and self.class_weight is None:
-            return mean_by_row(losses, grad)
-        # A row's loss is the weighted mean of its positions, and `class_weights` weighs the row by their total.
-        weights = (wanted * self._by_class(classes).astype(outputs.dtype)).sum(axis=-1)
-        totals = np.maximum(row_sums(weights), 1e-30)
-        shares = weights / totals.reshape(-1, *(1,) * (weights.ndim - 1))
-        return row_sums(losses * shares), grad * shares.reshape(*shares.shape, 1)
+    def position_shape(self, output_shape: Shape) -> Shape:
+        return output_shape[:-1]
 
-    def _at_each_position(self, outputs: np.ndarray, targets: np.ndarray) -> RowLosses:
+    def position_weights(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray | None:
+        if outputs.ndim == 2 or (self.ignore is None and self.class_weight is None):
+            return None
+        return (_one_hot(targets, outputs) * self._by_class(outputs.shape[-1]).astype(outputs.dtype)).sum(axis=-1)
+
+    def at_each_position(self, outputs: np.ndarray, targets: np.ndarray) -> WithGradient:
+        targets = _one_hot(targets, outputs)
         if self.label_smoothing:
             targets = targets * (1 - self.label_smoothing) + self.label_smoothing / outputs.shape[-1]
         if not self.from_logits:
@@ -243,18 +245,18 @@ class BinaryCrossEntropy(LogLoss):
             raise ValueError(f"pos_weight needs a weight for each output, but its labels are {list(weights)}.")
         return self.but(pos_weight=tuple(weights.get(number, 1.0) for number in range(count)))
 
-    def rows(self, outputs: np.ndarray, targets: np.ndarray) -> RowLosses:
+    def at_each_position(self, outputs: np.ndarray, targets: np.ndarray) -> WithGradient:
         yes, no = targets * np.array(self.pos_weight, outputs.dtype), 1 - targets
         if not self.from_logits:
             if_yes, yes_grad = self.log_terms(outputs, yes, inside(outputs))
             if_no, no_grad = self.log_terms(1 - outputs, no, 1 - inside(outputs))
-            return mean_by_row(if_yes + if_no, yes_grad - no_grad)
+            return if_yes + if_no, yes_grad - no_grad
         # With e = exp(-|z|), which cannot overflow, -log(sigmoid(z)) = max(-z, 0) + log(1 + e).
         e = np.exp(-np.abs(outputs))
         total, both, is_positive = 1 + e, yes + no, (outputs > 0).astype(outputs.dtype)
         shared = np.log(total) + (e - (total - 1))  # with what the sum rounded away: np.log1p is far slower
         losses = both * shared + outputs * (both * is_positive - yes)
-        return mean_by_row(losses, both * np.maximum(e, is_positive) / total - yes)
+        return losses, both * np.maximum(e, is_positive) / total - yes
 
     def check_targets(self, targets: np.ndarray, output_shape: Shape) -> np.ndarray:
         targets = super().check_targets(targets, output_shape)

@@ -81,7 +81,7 @@ def export(model: Any, path: str | os.PathLike[str]) -> None:
         producer_name="minidl",
         producer_version=__version__,
     )
-    names = {"columns": model.seen.columns, "classes": classes}
+    names = {"columns": model._minidl.seen.columns, "classes": classes}
     helper.set_model_props(file, {key: json.dumps(value, default=str) for key, value in names.items() if value})
     write_atomically(path, file.SerializeToString())
 

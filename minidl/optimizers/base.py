@@ -8,7 +8,8 @@ import numpy as np
 
 from minidl.layers.base import scales_of
 from minidl.layers.parameter import Parameter
-from minidl.optimizers.packing import Memory, Pack
+from minidl.layers.scopes import current
+from minidl.optimizers.packing import Ledger
 from minidl.optimizers.schedules import Schedule
 from minidl.optimizers.trial import check_updates_in_place
 from minidl.support import Configurable, overrides, real, warn
@@ -48,16 +49,22 @@ class Optimizer(Configurable):
 
     slots: int = 0
     traceable: bool = False
+    _kind_of_books = Ledger
 
     def __init__(self, lr: Rate = 1e-3, *, weight_decay: float = 0.0, clip_norm: float | None = None) -> None:
-        self.memory: dict[Parameter, Memory] = {}
         self.lr = lr
         self.weight_decay = real("weight_decay", weight_decay)
         self.clip_norm = None if clip_norm is None else real("clip_norm", clip_norm, positive=True)
-        self.steps = 0
         self.steps_per_epoch: int | None = None
-        self._packed: Any = None
-        self.packs: list[Pack] = []
+
+    @property
+    def steps(self) -> int:
+        current.get().note_step_read()
+        return self._minidl.steps
+
+    @steps.setter
+    def steps(self, steps: int) -> None:
+        self._minidl.steps = steps
 
     def update(self, weights: np.ndarray, grad: np.ndarray, state: Sequence[np.ndarray], lr: float, step: int) -> None:
         """Change `weights` and `state` in place, element by element. `grad` may be overwritten.
@@ -78,12 +85,14 @@ class Optimizer(Configurable):
         self.step_packed()
         for parameter, scale in scales.items():
             if not scale:
-                parameter.grad[...] = 0
+                parameter.stored_grad[...] = 0
 
-    def step_packed(self) -> None:
+    def step_packed(self, keeps_gradients: bool = False) -> None:
         """`step`, on the parameters that were last given to `pack`."""
+        for pack in self._minidl.packs if keeps_gradients else ():
+            pack.kept_gradients[...] = pack.flat[1]
         rate = self.rates(1)[0]
-        self.apply([(pack.blocks, rate * pack.lr_scale, pack.memories[0].steps + 1) for pack in self.packs])
+        self.apply([(pack.blocks, rate * pack.lr_scale, pack.memories[0].steps + 1) for pack in self._minidl.packs])
         self.advance(1)
 
     def apply(self, groups: list[tuple[list[list[np.ndarray]], Any, Any]]) -> None:
@@ -117,21 +126,21 @@ class Optimizer(Configurable):
     @lr.setter
     def lr(self, lr: Rate) -> None:
         self._lr = lr if isinstance(lr, Schedule) else real("lr", lr)
-        #: The steps taken along the schedule.
-        self.position: float = 0
-        for memory in self.memory.values():
+        self._minidl.position = 0
+        for memory in self._minidl.memory.values():
             memory.place = 0, None
 
     def rates(self, count: int) -> list[float]:
         """The learning rates of the next `count` steps."""
+        current.get().note_step_read()
         if isinstance(self._lr, Schedule):
-            return [self._lr(self.position + ahead, self.steps_per_epoch) for ahead in range(count)]
+            return [self._lr(self._minidl.position + ahead, self.steps_per_epoch) for ahead in range(count)]
         return [self._lr] * count
 
     def position_for(self, parameters: Iterable[Parameter], steps_per_epoch: int | None) -> float:
         """How far along the schedule the training of these parameters is: at 0 if it has trained none of them."""
-        known = (self.memory[parameter] for parameter in parameters if parameter in self.memory)
-        places = {memory.place or (self.position, self.steps_per_epoch) for memory in known if memory.steps}
+        known = (self._minidl.memory[parameter] for parameter in parameters if parameter in self._minidl.memory)
+        places = {memory.place or (self._minidl.position, self.steps_per_epoch) for memory in known if memory.steps}
         now = steps_per_epoch if isinstance(self._lr, Schedule) and self._lr.epochs else None
         # A schedule in epochs stays as many epochs along as it was.
         return max((at * now / then if now and then and now != then else at for at, then in places), default=0)
@@ -147,7 +156,7 @@ class Optimizer(Configurable):
 
     def warn_if_spent(self) -> None:
         """For users' own loops, which minidl cannot end."""
-        if reason := self.why_spent(self.position, self.steps_per_epoch):
+        if reason := self.why_spent(self._minidl.position, self.steps_per_epoch):
             warn(reason)
 
     def until_flush(self, count: int) -> int:
@@ -156,43 +165,27 @@ class Optimizer(Configurable):
 
     def advance(self, count: int) -> None:
         """Count steps that were just taken on the packed parameters."""
-        self.steps += count
-        self.position += count
-        place = self.position, self.steps_per_epoch
-        for pack in self.packs:
+        ledger = self._minidl
+        ledger.steps += count
+        ledger.position += count
+        place = ledger.position, self.steps_per_epoch
+        for pack in ledger.packs:
             for memory in pack.memories:
                 memory.steps, memory.place = memory.steps + count, place
-            if self.slots and self.steps % FLUSH_EVERY == 0:
+            if self.slots and ledger.steps % FLUSH_EVERY == 0:
                 pack.flush()
 
-    def has_packed(self, scales: dict[Parameter, float]) -> bool:
-        """Whether `packs` holds just these parameters, and is not stale."""
-        return (scales, self.slots) == self._packed and all(pack.is_current() for pack in self.packs)
-
-    def pack(self, scales: dict[Parameter, float]) -> None:
-        """Make `packs` hold these parameters, whose updates are multiplied by these scales."""
-        if self.has_packed(scales):
-            return
+    def pack(self, scales: dict[Parameter, float]) -> bool:
+        """Pack these parameters, whose updates are multiplied by these scales. False if they were already."""
+        if self._minidl.has_packed(scales, self.slots):
+            return False
         if not self.steps and overrides(self, "update"):
             check_updates_in_place(self)
-        groups: dict[tuple[Any, ...], list[Parameter]] = {}
-        for parameter, scale in scales.items():
-            memory = self.memory.setdefault(parameter, Memory([]))
-            spare = [np.zeros_like(parameter.grad) for _ in range(self.slots - len(memory.arrays))]
-            memory.arrays = [*memory.arrays, *spare][: self.slots]
-            groups.setdefault((scale, parameter.grad.dtype, memory.steps), []).append(parameter)
-        self.packs = [Pack(group, [self.memory[p] for p in group], key[0]) for key, group in groups.items()]
-        self._packed = dict(scales), self.slots
-
-    def unpack(self) -> None:
-        """Forget the packs, whose parameters or memories have been given other arrays."""
-        self._packed, self.packs = None, []
+        self._minidl.pack(scales, self.slots)
+        return True
 
     if not TYPE_CHECKING:
 
         def __getattr__(self, name):
-            fix = " Its __init__ must first call super().__init__(lr)." * ("memory" not in vars(self))
+            fix = " Its __init__ must first call super().__init__(lr)." * ("clip_norm" not in vars(self))
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.{fix}")
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_packed": None, "packs": []}  # copies of views would no longer be views

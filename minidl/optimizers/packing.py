@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from minidl.layers.parameter import Parameter
+from minidl.support import Books
 from minidl.support.threads import in_parallel
 from minidl.support.validation import all_finite
 
@@ -34,25 +35,14 @@ class Memory:
 PackSnapshot = tuple[list[np.ndarray], list[tuple[int, Any]]]
 
 
-class Pack:
-    """Parameters that are updated alike. Their values, gradients and memories become views of `flat`."""
+class Layout:
+    """Where each of some parameters lies in a flat row, and rows for their gradients."""
 
-    def __init__(self, parameters: Sequence[Parameter], memories: Sequence[Memory], lr_scale: float) -> None:
-        self.parameters, self.memories = parameters, memories
-        self.lr_scale, self.dtype = lr_scale, parameters[0].grad.dtype
-        rooms = (-(-parameter.value.size // ALIGNMENT) * ALIGNMENT for parameter in parameters)
+    def __init__(self, parameters: Sequence[Parameter]) -> None:
+        self.parameters, self.dtype = tuple(parameters), parameters[0].stored_grad.dtype
+        rooms = (-(-parameter.stored.size // ALIGNMENT) * ALIGNMENT for parameter in parameters)
         *self.starts, self.size = itertools.accumulate(rooms, initial=0)
-        #: Rows of weights, gradients, and each of the optimizer's arrays.
-        self.flat = self.zeros(2 + len(memories[0].arrays))
-        rows = [self.views_of(row) for row in self.flat]
-        for parameter, memory in zip(parameters, memories, strict=True):
-            for views, old in zip(rows, [parameter.value, parameter.grad, *memory.arrays], strict=True):
-                views[parameter][...] = old
-            parameter.value, parameter.grad, *memory.arrays = (views[parameter] for views in rows)
-        self._lasting = self.flat[0], self.flat[2:].reshape(-1)  # from step to step
-        self._spares: dict[Hashable, np.ndarray] = {}
-        self._bound = [(vars(parameter), parameter.value, parameter.grad) for parameter in parameters]
-        self.blocks = [list(self.flat[:, start : start + BLOCK]) for start in range(0, self.size, BLOCK)]
+        self._gradients: dict[Hashable, tuple[np.ndarray, dict[Parameter, np.ndarray]]] = {}
 
     def zeros(self, rows: int) -> np.ndarray:
         """Aligned rows that each have room for all the parameters."""
@@ -60,25 +50,45 @@ class Pack:
         skip = -(room.ctypes.data // room.itemsize) % ALIGNMENT
         return room[skip : skip + rows * self.size].reshape(rows, self.size)
 
-    def spare(self, name: Hashable) -> np.ndarray:
-        """One more row, which starts as zeros and is the same each time that it is asked for."""
-        if name not in self._spares:
-            self._spares[name] = self.zeros(1)[0]
-        return self._spares[name]
+    def views_of(self, row: np.ndarray) -> dict[Parameter, np.ndarray]:
+        """Each parameter's part of such a row."""
+        places = zip(self.parameters, self.starts, strict=True)
+        return {p: row[start : start + p.stored_grad.size].reshape(p.stored_grad.shape) for p, start in places}
+
+    def gradients(self, lane: Hashable) -> tuple[np.ndarray, dict[Parameter, np.ndarray]]:
+        """A lane's row and its views, the same each time that they are asked for. Lane 0 gets the total."""
+        if lane not in self._gradients:
+            self._gradients[lane] = (row := self.zeros(1)[0]), self.views_of(row)
+        return self._gradients[lane]
+
+
+class Pack(Layout):
+    """Parameters that are updated alike. Their values, gradients and memories become views of `flat`."""
+
+    def __init__(self, parameters: Sequence[Parameter], memories: Sequence[Memory], lr_scale: float) -> None:
+        super().__init__(parameters)
+        self.memories, self.lr_scale = memories, lr_scale
+        #: Rows of weights, gradients, and each of the optimizer's arrays.
+        self.flat = self.zeros(2 + len(memories[0].arrays))
+        rows = [self.views_of(row) for row in self.flat]
+        for parameter, memory in zip(parameters, memories, strict=True):
+            for views, old in zip(rows, [parameter.stored, parameter.stored_grad, *memory.arrays], strict=True):
+                views[parameter][...] = old
+            parameter.stored, parameter.stored_grad, *memory.arrays = (views[parameter] for views in rows)
+        self._lasting = self.flat[0], self.flat[2:].reshape(-1)  # from step to step
+        self._gradients[0] = self.flat[1], rows[1]
+        self._values, self._grads = [*rows[0].values()], [*rows[1].values()]
+        self.blocks = [list(self.flat[:, start : start + BLOCK]) for start in range(0, self.size, BLOCK)]
 
     @property
     def kept_gradients(self) -> np.ndarray:
         """Where a step's gradients are copied, if they are wanted after the update has cleared them."""
-        return self.spare("gradients")
-
-    def views_of(self, row: np.ndarray) -> dict[Parameter, np.ndarray]:
-        """Each parameter's part of such a row."""
-        places = zip(self.parameters, self.starts, strict=True)
-        return {p: row[start : start + p.value.size].reshape(p.value.shape) for p, start in places}
+        return self.gradients("kept")[0]
 
     def is_current(self) -> bool:
         """False once a parameter was given another array, by a user or by another optimizer."""
-        return all(now["value"] is value and now["grad"] is grad for now, value, grad in self._bound)
+        arrays = zip(self.parameters, self._values, self._grads, strict=True)
+        return all(each.stored is value and each.stored_grad is grad for each, value, grad in arrays)
 
     def clear_gradients(self) -> None:
         """Set them all to 0."""
@@ -107,11 +117,43 @@ class Pack:
         for array, saved in zip(self._lasting, copies, strict=True):
             array[...] = saved
         slots = [self.views_of(row) for row in self.flat[2:]]
-        for parameter, memory, (_, value, _), count in zip(
-            self.parameters, self.memories, self._bound, counts, strict=True
-        ):
-            parameter.value, memory.arrays = value, [views[parameter] for views in slots]
+        for parameter, memory, value, count in zip(self.parameters, self.memories, self._values, counts, strict=True):
+            parameter.stored, memory.arrays = value, [views[parameter] for views in slots]
             memory.steps, memory.place = count
+
+
+class Ledger(Books):
+    """What minidl notes on an optimizer: its counts, what it remembers of each parameter, and its packs."""
+
+    steps = 0
+    #: The steps taken along the schedule.
+    position: float = 0
+
+    def __init__(self) -> None:
+        self.memory: dict[Parameter, Memory] = {}
+        self.unpack()
+
+    def has_packed(self, scales: dict[Parameter, float], slots: int) -> bool:
+        """Whether `packs` holds just these parameters, and is not stale."""
+        return (scales, slots) == self.packed and all(pack.is_current() for pack in self.packs)
+
+    def pack(self, scales: dict[Parameter, float], slots: int) -> None:
+        """Make `packs` hold these parameters, whose updates are multiplied by these scales."""
+        groups: dict[tuple[Any, ...], list[Parameter]] = {}
+        for parameter, scale in scales.items():
+            memory = self.memory.setdefault(parameter, Memory([]))
+            spare = [np.zeros_like(parameter.stored_grad) for _ in range(slots - len(memory.arrays))]
+            memory.arrays = [*memory.arrays, *spare][:slots]
+            groups.setdefault((scale, parameter.stored_grad.dtype, memory.steps), []).append(parameter)
+        self.packs = [Pack(group, [self.memory[p] for p in group], key[0]) for key, group in groups.items()]
+        self.packed: Any = dict(scales), slots
+
+    def unpack(self) -> None:
+        """Forget the packs, whose parameters or memories have been given other arrays."""
+        self.packed, self.packs = None, []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"packed": None, "packs": []}  # copies of views would no longer be views
 
 
 def _sweep(task: Callable[..., Any], *arrays: np.ndarray) -> list[Any]:

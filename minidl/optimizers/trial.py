@@ -38,7 +38,7 @@ def _is_only_read(optimizer: Any, slot: int, usual_weights: np.ndarray) -> bool:
 
 def _run(optimizer: Any, filled_slot: int | None = None) -> tuple[np.ndarray, np.ndarray]:
     """The weights and then the slots, before and after some steps that a copy takes."""
-    twin, rng = copy.deepcopy(optimizer, {id(optimizer.memory): {}}), np.random.default_rng(0)
+    twin, rng = copy.deepcopy(optimizer, {id(optimizer._minidl.memory): {}}), np.random.default_rng(0)
     arrays = np.zeros((1 + optimizer.slots, 8))
     arrays[0] = rng.standard_normal(8)
     if filled_slot is not None:

@@ -37,7 +37,7 @@ def first_layer_weights(model: Sequential, count: int = 64, *, ax: Place = None)
     layer, seen = first
     total = layer.bias.value.size
     units = np.moveaxis(layer.weights.value, -1, 0)[: whole("count", count)]
-    is_table = len(seen) == 1 and (model.seen.columns is not None or seen != rows)
+    is_table = len(seen) == 1 and (model._minidl.seen.columns is not None or seen != rows)
     shape: Shape | None
     if isinstance(layer, Conv2D):
         kind, shape = "filters of the first Conv2D", units.shape[1:]
@@ -46,7 +46,7 @@ def first_layer_weights(model: Sequential, count: int = 64, *, ax: Place = None)
     some = f"{len(units)} of " if len(units) < total else ""
     title = f"Weights of {some}the {total:,} {kind}"
     if shape is None:
-        return _matrix(ax, units, model.seen.columns if seen == rows else None, title)
+        return _matrix(ax, units, model._minidl.seen.columns if seen == rows else None, title)
     columns = min(len(units), math.ceil(math.sqrt(1.6 * len(units))))
     channels = 1 if shape[2] == 3 else min(shape[2], 4)
     figure, panels = tiles(ax, len(units), math.ceil(columns / channels), title, size=(channels, 1.1), filled=0.9)

@@ -4,42 +4,47 @@ import hashlib
 import json
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from minidl.engine.model import Model
+from minidl.storage.likeness import check_alike
 from minidl.storage.objects import Tensors
-from minidl.storage.whole_model import Saved, describe, describe_additions, rebuild
+from minidl.storage.whole_model import describe, describe_additions, rebuild
 from minidl.support.files import NotHereError, write_atomically
+
+if TYPE_CHECKING:
+    from minidl.sequential import Sequential
 
 FORMAT_VERSION = 2
 MAX_HEADER_BYTES = 16 << 20
 
 
-def save(saved: Saved, path: str | os.PathLike[str]) -> None:
+def save(model: Sequential, path: str | os.PathLike[str]) -> None:
     """Write a model to `path`."""
-    write_atomically(path, to_bytes(*checked_description(saved)))
+    write_atomically(path, to_bytes(*checked_description(model)))
 
 
-def checked_description(saved: Saved) -> tuple[str, Tensors]:
+def checked_description(model: Sequential) -> tuple[str, Tensors]:
     """The model as JSON and arrays, provided that `load` could make it again from them."""
-    description, tensors = describe(saved)
+    description, tensors = describe(model)
     try:
         text = json.dumps(description, allow_nan=False)
-        rebuilt = rebuild(json.loads(text), dict(tensors), Model)
+        twin = rebuild(json.loads(text), dict(tensors))
     except Exception as error:
         raise ValueError(f"The model was not saved, because its file would not load: {error}") from error
-    if additions := describe_additions(saved.model, rebuilt.model, tensors):
+    check_alike(model, twin)
+    if additions := describe_additions(model, twin, tensors):
         text = json.dumps(description | {"additions": additions})
     return text, tensors
 
 
-def load(path: str | os.PathLike[str], kind: type[Model]) -> Saved:
-    """Open a file whose model is a `kind`."""
+def load(path: str | os.PathLike[str]) -> Sequential:
+    """Open a file."""
     path = Path(path).expanduser()
     try:
         text, tensors = read(path)
-        return rebuild(json.loads(text), tensors, kind)
+        return rebuild(json.loads(text), tensors)
     except OSError:
         raise
     except ValueError as error:

@@ -7,17 +7,14 @@ from typing import Any
 import numpy as np
 
 from minidl import initializers
-from minidl.layers.parameter import Parameter
+from minidl.layers import Layer, Parameter
 from minidl.support import Configurable, constructor_signature, is_ours
 from minidl.support.files import NotHereError
 
 MAX_DEPTH = 100  # of nested JSON values; a container of layers takes three
 MAX_OBJECTS = 10_000
-#: Attributes that minidl keeps on a user's object, and saves or makes again by other means.
-MANAGED = {
-    "_arguments", "_packed", "built", "dtype", "history", "is_slice", "lr_scale", "memory", "metrics", "packs",
-    "passes_scale_on",
-}  # fmt: skip
+#: The public attributes of layers and of models that a file holds by other means.
+OF_LAYERS, OF_MODELS = {"built", "dtype", "lr_scale"}, {"history", "metrics", "loss", "optimizer", "rng"}
 Tensors = dict[str, np.ndarray]
 
 
@@ -59,7 +56,7 @@ class Encoder:
                 self.tensors[name] = value
                 return {"array": name}
             case Parameter():
-                return {"parameter": inner(value.value), "trainable": bool(value.trainable)}
+                return {"parameter": inner(value.stored), "trainable": bool(value.trainable)}
             case Configurable():
                 return self._object(value, depth + 2)
             case _ if value is initializers.zeros:
@@ -75,11 +72,8 @@ class Encoder:
         """The numbers, text and arrays that `owner` keeps beyond its settings, such as a fixed mask."""
         if is_ours(type(owner)) and id(owner) in self.numbers:
             return {}
-        return {
-            name: self.encode(value, name)
-            for name, value in vars(owner).items()
-            if name not in MANAGED and is_plain(value)  # the rest is for __init__ and build to make again
-        }
+        # The rest is for __init__ and build to make again.
+        return {name: self.encode(value, name) for name, value in own_attributes(owner).items() if is_plain(value)}
 
     def encode_whole(self, value: Any, where: str) -> dict[str, Any]:
         """`value` together with its attributes."""
@@ -171,6 +165,19 @@ class Decoder:
         self.count += objects
         if self.count > MAX_OBJECTS:
             raise ValueError(f"it is too large, with over {MAX_OBJECTS:,} layers")
+
+
+def model_class() -> Any:
+    """`Sequential`, which lies in a room above this one."""
+    return Configurable.registry["Sequential"]
+
+
+def own_attributes(owner: object) -> dict[str, Any]:
+    """All but minidl's."""
+    others = {"_minidl"}
+    others |= OF_LAYERS if isinstance(owner, Layer) else set()
+    others |= OF_MODELS if isinstance(owner, model_class()) else set()
+    return {name: value for name, value in vars(owner).items() if name not in others}
 
 
 def _lasting(name: Any, value: Any) -> Any:

@@ -1,37 +1,33 @@
 """A whole model as JSON and arrays, and back."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from minidl import metrics
 from minidl.engine.data import Seen
-from minidl.engine.model import Model
+from minidl.engine.intake import set_seen
 from minidl.engine.state import TrainingState
 from minidl.layers import Layer, Parameter
+from minidl.layers.parts import replace_parts
 from minidl.losses import Loss
+from minidl.losses.base import parameters_of
 from minidl.optimizers import Optimizer, Schedule
 from minidl.optimizers.packing import Memory
 from minidl.storage import limits
-from minidl.storage.objects import Decoder, Encoder, Tensors, is_plain
-from minidl.support import instance, is_ours, overrides, real, size_guard, substituted, warn, whole
+from minidl.storage.objects import Decoder, Encoder, Tensors, is_plain, model_class
+from minidl.support import instance, is_ours, overrides, real, size_guard, warn, whole
+
+if TYPE_CHECKING:
+    from minidl.sequential import Sequential
 
 Json = dict[str, Any]
 Memories = dict[Parameter, Memory]
 
 
-class Saved(NamedTuple):
-    """What a file holds."""
-
-    model: Model
-    metrics: dict[str, Any]
-    history: dict[str, list[float]]
-
-
-def describe(saved: Saved) -> tuple[Json, Tensors]:
+def describe(model: Sequential) -> tuple[Json, Tensors]:
     """All that the model needs in order to predict and to train on."""
-    model = saved.model
     if model.input_shape is None:
         raise ValueError("The model has no weights to save yet. Give it input_shape=, or call fit first.")
     limits.check_layers(model)
@@ -45,7 +41,8 @@ def describe(saved: Saved) -> tuple[Json, Tensors]:
         "input_shape": model.input_shape,
         "dtype": model.dtype.name,
         "tied": tied,
-        "slices": [path for path, layer in layers.items() if layer.passes_scale_on],
+        "slices": [path for path, layer in layers.items() if layer._minidl.passes_scale_on],
+        "thawed": {path: is_so for path, layer in layers.items() if (is_so := layer._minidl.is_thawed) is not None},
         "trainable": {path: bool(parameter.trainable) for parameter, path in paths.items()},
         "layers": {
             path: {"lr_scale": float(layer.lr_scale), "attributes": encoder.attributes(layer)}
@@ -54,17 +51,17 @@ def describe(saved: Saved) -> tuple[Json, Tensors]:
         "loss": model.loss and encoder.encode_whole(model.loss, "The loss"),
         "optimizer": state.optimizer and _describe_optimizer(state.optimizer, state.memory, paths, encoder),
         "rng": state.generator,
-        "metrics": [name for name, metric in saved.metrics.items() if metrics.BY_NAME.get(name) is metric],
-        "history": {name: encoder.encode(np.array(row, float), name) for name, row in saved.history.items()},
-        "seen": dataclasses.asdict(model.seen),
+        "metrics": [name for name, metric in model.metrics.items() if metrics.BY_NAME.get(name) is metric],
+        "history": {name: encoder.encode(np.array(row, float), name) for name, row in model.history.items()},
+        "seen": dataclasses.asdict(model._minidl.seen),
     }, tensors
 
 
-def describe_additions(model: Model, rebuilt: Model, tensors: Tensors) -> Json:
+def describe_additions(model: Sequential, rebuilt: Sequential, tensors: Tensors) -> Json:
     """The attributes that built-in objects were given later, such as class names: those that `rebuilt` lacks."""
     additions: Json = {}
-    encoder, twins = Encoder(tensors), _owners(rebuilt)
-    for path, owner in _owners(model).items():
+    encoder, twins = Encoder(tensors), owners_in(rebuilt)
+    for path, owner in owners_in(model).items():
         for name, value in vars(owner).items() if is_ours(type(owner)) else ():
             if _is_free(twins[path], name) and is_plain(value):
                 additions.setdefault(path, {})[name] = encoder.encode(value, name)
@@ -76,38 +73,45 @@ def describe_additions(model: Model, rebuilt: Model, tensors: Tensors) -> Json:
     return additions
 
 
-def rebuild(described: Json, tensors: Tensors, kind: type[Model]) -> Saved:
-    """What `describe` gave these for, provided that its model is a `kind`. The arrays are taken out of `tensors`."""
+def rebuild(described: Json, tensors: Tensors) -> Sequential:
+    """What `describe` gave these for. The arrays are taken out of `tensors`."""
     stored = sum(array.size for array in tensors.values())
     token = size_guard.set(limits.guard(stored + limits.tied_values(described["tied"], tensors)))
     try:
-        return _rebuild(described, Decoder(tensors), kind)
+        return _rebuild(described, Decoder(tensors))
     finally:
         size_guard.reset(token)
 
 
-def _rebuild(described: Json, decoder: Decoder, kind: type[Model]) -> Saved:
-    model = _build(described, decoder, kind)
+def _rebuild(described: Json, decoder: Decoder) -> Sequential:
+    model = _build(described, decoder)
     layers = _layers(model)
     if odd := layers.keys() ^ described["layers"].keys():
         raise ValueError(f"its layers differ from those that its classes make, at {sorted(odd)[:5]}")
     for path, layer in layers.items():
-        layer.lr_scale = real("lr_scale", described["layers"][path]["lr_scale"])
+        vars(layer)["lr_scale"] = real("lr_scale", described["layers"][path]["lr_scale"])  # with no effect on others
+        layer._minidl.is_thawed = {None: None, True: True, False: False}[described.get("thawed", {}).get(path)]
         decoder.restore_attributes(layer, described["layers"][path]["attributes"])
     for path in described.get("slices", ()):
-        layers[path].passes_scale_on = True
-    parameters = {path: each for path, each in _slots(model).items() if path not in described["tied"]}
-    for path, parameter in parameters.items():
-        parameter.trainable = bool(described.get("trainable", {}).get(path, parameter.trainable))
-    values = {parameter: _array_like(parameter, path, decoder.tensors) for path, parameter in parameters.items()}
+        layers[path]._minidl.passes_scale_on = True
     loss, optimizer = described["loss"], described["optimizer"]
     model.loss = None if loss is None else instance("loss", decoder.decode_whole(loss), Loss)
+    _tie(model, described["tied"])
+    parameters = {path: each for path, each in _slots(model).items() if path not in described["tied"]}
+    for path, parameter in [*parameters.items()]:
+        if path.startswith("loss.") and path not in described.get("trainable", ()):
+            del parameters[path]  # before 0.3.0 a loss's parameters never learned, and were not saved
+        parameter.conform(model.dtype)
+        parameter.trainable = bool(described.get("trainable", {}).get(path, parameter.trainable))
+    values = {parameter: _array_like(parameter, path, decoder.tensors) for path, parameter in parameters.items()}
     optimizer, memory = (None, {}) if optimizer is None else _rebuild_optimizer(optimizer, parameters, decoder)
     TrainingState(values, described["rng"], optimizer, memory).restore(model)
-    history = {name: [*map(float, decoder.decode(row))] for name, row in described["history"].items()}
-    model.set_seen(Seen.from_json(described["seen"]))
+    model.history.clear()
+    model.history.update({name: [*map(float, decoder.decode(row))] for name, row in described["history"].items()})
+    model.metrics = metrics.named(described["metrics"])
+    set_seen(model, Seen.from_json(described["seen"]))
     model.note_scales()
-    owners = _owners(model)
+    owners = owners_in(model)
     for path, additions in described.get("additions", {}).items():
         for name, value in additions.items():
             if not _is_free(owners[path], name):
@@ -115,25 +119,27 @@ def _rebuild(described: Json, decoder: Decoder, kind: type[Model]) -> Saved:
             vars(owners[path])[name] = decoder.decode(value)
     if decoder.tensors:
         raise ValueError(f"it has arrays that the model has no place for: {sorted(decoder.tensors)[:5]}")
-    return Saved(model, metrics.named(described["metrics"]), history)
+    return model
 
 
-def _build(described: Json, decoder: Decoder, kind: type[Model]) -> Model:
-    """The layers, built and tied, with blank weights."""
+def _build(described: Json, decoder: Decoder) -> Sequential:
+    """The layers, built, with blank weights."""
     shape = tuple(whole("input_shape", size) for size in described["input_shape"])
     limits.check_row(shape)
-    model = instance("The model", decoder.decode(described["model"]), kind)
+    model = instance("The model", decoder.decode(described["model"]), model_class())
     limits.check_layers(model)
     vars(model)["dtype"] = np.dtype({"float32": np.float32, "float64": np.float64}[described["dtype"]])
     model.build_for(shape)
-    if described["tied"]:
-        slots = _slots(model)
-        ties = {slots[path]: slots[first] for path, first in described["tied"].items()}
-        if any(one.value.shape != other.value.shape for one, other in ties.items()):
-            raise ValueError("it ties parameters of different shapes")
-        kept = {parameter: parameter for parameter in slots.values()}
-        model, decoder.objects = substituted((model, decoder.objects), kept | ties)
     return model
+
+
+def _tie(model: Sequential, tied: dict[str, str]) -> None:
+    slots = _slots(model)
+    if any(slots[path].stored.shape != slots[first].stored.shape for path, first in tied.items()):
+        raise ValueError("it ties parameters of different shapes")
+    replacements = {id(slots[path]): slots[first] for path, first in tied.items()}
+    for owner in owners_in(model).values() if tied else ():
+        replace_parts(owner, replacements)
 
 
 def _describe_optimizer(optimizer: Optimizer, kept: Memories, paths: dict[Parameter, str], encoder: Encoder) -> Json:
@@ -153,7 +159,7 @@ def _rebuild_optimizer(state: Json, parameters: dict[str, Parameter], decoder: D
     optimizer: Optimizer = instance("optimizer", decoder.decode_whole(state), Optimizer)
     optimizer.lr = decoder.decode_whole(state["lr"])
     optimizer.steps = _count(state["steps"])
-    optimizer.position = real("position", state["position"], below=2**53)
+    optimizer._minidl.position = real("position", state["position"], below=2**53)
     if state["steps_per_epoch"] is not None:
         optimizer.steps_per_epoch = _count(state["steps_per_epoch"], least=1)
     if isinstance(optimizer.lr, Schedule) and not overrides(optimizer.lr, "__init__", "length"):
@@ -175,7 +181,7 @@ def _layers(model: Layer) -> dict[str, Layer]:
     return dict(found.values())
 
 
-def _owners(model: Model) -> dict[str, Any]:
+def owners_in(model: Sequential) -> dict[str, Any]:
     """All that a user may have set attributes on."""
     owners = _layers(model) | {"the loss": model.loss, "the optimizer": model.optimizer}
     return {path: owner for path, owner in owners.items() if owner is not None}
@@ -186,18 +192,19 @@ def _is_free(owner: object, name: str) -> bool:
     return not name.startswith("_") and name not in vars(owner) and getattr(type(owner), name, None) is None
 
 
-def _slots(model: Layer) -> dict[str, Parameter]:
-    """Each layer's own parameters by path. A parameter that layers share is there under several."""
-    return {
+def _slots(model: Sequential) -> dict[str, Parameter]:
+    """The own parameters of each layer and of the loss, by path. One that they share is there under several."""
+    of_layers = {
         f"{path}.{name}".removeprefix("."): part
         for path, layer in _layers(model).items()
         for name, part in layer.parts()
         if isinstance(part, Parameter)
     }
+    return of_layers | {f"loss.{name}": parameter for name, parameter in parameters_of(model.loss).items()}
 
 
 def _array_like(parameter: Parameter, name: str, tensors: Tensors) -> np.ndarray:
-    found, wanted = tensors.pop(name, None), parameter.value
+    found, wanted = tensors.pop(name, None), parameter.stored
     if found is None or (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
         has = "missing" if found is None else f"{found.dtype} of shape {found.shape}"
         raise ValueError(f"{name} should be {wanted.dtype} of shape {wanted.shape}, but it is {has}")

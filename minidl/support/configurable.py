@@ -43,6 +43,15 @@ def _is_protocol(cls: type) -> bool:
     return cls is Configurable or (is_ours(cls) and Configurable in cls.__bases__)
 
 
+class Books:
+    """What minidl notes on an object. It is kept under the one reserved attribute, `_minidl`."""
+
+    #: What a user's constructor was given, and whether it kept that as it was under the same name.
+    arguments: dict[str, tuple[Any, bool]] = {}  # noqa: RUF012  (it is replaced, never changed)
+    #: Whether the constructor is still running.
+    is_new = False
+
+
 class Configurable:
     """The base of layers, losses, optimizers and schedules: `type(a)(**a.settings())` makes another `a`."""
 
@@ -50,8 +59,11 @@ class Configurable:
     registry: ClassVar[dict[str, type[Configurable]]] = {}
     #: Flags that vouch for a class's code. A subclass that overrides the mathematics must set them again.
     promises: ClassVar[tuple[str, ...]] = ("rowwise", "stepwise", "traceable")
-    #: What a user's constructor was given, and whether it kept that as it was under the same name.
-    _arguments: dict[str, tuple[Any, bool]]
+    _kind_of_books: ClassVar[type[Books]] = Books
+
+    @functools.cached_property
+    def _minidl(self) -> Any:
+        return self._kind_of_books()
 
     def __init_subclass__(cls) -> None:
         for promise in () if is_ours(cls) else cls.promises:
@@ -74,7 +86,7 @@ class Configurable:
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _HABITS and is_ours(type(self)):
             raise AttributeError(f"{type(self).__name__} has no setting {name}. Assign to {_HABITS[name]} instead.")
-        if name in _own_arguments(type(self).__init__) and "_arguments" in vars(self):
+        if name in _own_arguments(type(self).__init__) and not self._minidl.is_new:
             value = self._checked(name, value)
         object.__setattr__(self, name, value)
 
@@ -87,9 +99,9 @@ class Configurable:
         return {name: self._setting(name) for name in constructor_signature(type(self)).parameters}
 
     def _setting(self, name: str) -> Any:
-        if name not in getattr(self, "_arguments", {}):
+        if name not in self._minidl.arguments:
             return getattr(self, name)
-        given, was_kept = self._arguments[name]
+        given, was_kept = self._minidl.arguments[name]
         now = getattr(self, name, given) if was_kept else given
         # Not a change of setting if, say, build has turned a starting value into a Parameter.
         return now if isinstance(now, (type(given), int, float, str, Configurable)) else given
@@ -131,14 +143,15 @@ def _remembering(init: Callable[..., None]) -> Callable[..., None]:
         if is_outermost and is_ours(init):
             self._check_positional(args)
             _check_keywords(type(self), init, kwargs)
+        books = self._minidl
+        books.is_new |= is_outermost
         init(self, *args, **kwargs)
+        books.is_new &= not is_outermost
         # minidl's constructors keep each argument as an attribute. A user's may drop or transform it.
-        if is_outermost and is_ours(init):
-            self._arguments = {}
-        elif is_outermost:
+        if is_outermost and not is_ours(init):
             given = constructor_signature(type(self)).bind(*args, **kwargs)
             given.apply_defaults()
-            self._arguments = {
+            books.arguments = {
                 name: (value, _same(getattr(self, name, ...), value)) for name, value in given.arguments.items()
             }
 

@@ -216,15 +216,17 @@ def check_same_length(name: str, array: np.ndarray, rows: int) -> None:
         )
 
 
-def sample_weights(values: Any, rows: int) -> np.ndarray:
-    """One weight for each row, in float64."""
+def sample_weights(values: Any, rows: int, by_position: bool = False) -> np.ndarray:
+    """In float64, one weight for each row or, if they may be `by_position`, perhaps more."""
     weights = numeric_array("sample_weight", values)
     check_same_length("sample_weight", weights, rows)
-    if weights.size != rows:
+    if weights.size != rows and not by_position:
         raise ValueError(f"sample_weight must have one number a row, but its shape is {weights.shape}.")
+    while weights.ndim > 1 and weights.shape[-1] == 1:
+        weights = weights[..., 0]
     if finite_range("sample_weight", weights, source=values)[0] < 0:
-        first = int(np.argmax(weights < 0))
+        first = np.argwhere(weights < 0)[0].tolist()
         raise ValueError(
-            f"Weights cannot be negative, but {_cell('sample_weight', [first], values)} is {weights.flat[first]}."
+            f"Weights cannot be negative, but {_cell('sample_weight', first, values)} is {weights[*first]}."
         )
-    return weights.astype(np.float64).ravel()
+    return weights.astype(np.float64)

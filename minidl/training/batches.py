@@ -1,46 +1,63 @@
-"""How an epoch is dealt into batches. Each kind yields runs of equal batches, as row numbers (steps, size)."""
+"""How an epoch is dealt into batches, and those into bursts of about a quarter of a second.
+
+Within a burst Python has little to do. Between bursts `fit` shows progress and lets a Ctrl-C through.
+"""
 
 import dataclasses
+import time
+import weakref
 from collections.abc import Iterator
 
 import numpy as np
 
 from minidl.engine.data import Data
+from minidl.engine.plan import Plan
 from minidl.engine.streams import Stream
 from minidl.support import whole
 
-Runs = Iterator[tuple[Data, np.ndarray]]
+BURST_SECONDS = 0.25
+#: Data, and some equal batches of it as row numbers, (steps, size).
+type Bursts = Iterator[tuple[Data, np.ndarray]]
+#: How many steps fill a burst, for each plan and batch size. A later `fit` need not find that out again.
+_lengths: weakref.WeakKeyDictionary[Plan, dict[int, int]] = weakref.WeakKeyDictionary()
 
 
 class Batches:
-    """Full batches of `size` rows, then what is left. With `lone_row_joins`, that is never a single row."""
+    """Full batches of `size` rows, then what is left. If the plan mixes rows, that is never a single row."""
 
-    def __init__(self, data: Data, size: int | None, shuffle: bool, lone_row_joins: bool) -> None:
-        self.data = data.weighed()
+    def __init__(self, data: Data, size: int | None, shuffle: bool, plan: Plan) -> None:
+        self.data, self.lengths = data.weighed(), _lengths.setdefault(plan, {})
         self.size = len(data) if size is None else min(whole("batch_size", size), len(data))
         full, left = divmod(len(data), self.size)
-        self.full = full - (left == 1 and lone_row_joins)
+        self.full = full - (left == 1 and plan.mixes_rows)
         self.steps: int | None = self.full + bool(left)
         self.shuffle = shuffle and self.size < len(data) and self.steps != 1
 
-    def epoch(self, rng: np.random.Generator) -> Runs:
+    def epoch(self, rng: np.random.Generator) -> Bursts:
         """One pass over the rows."""
         order, end = rng.permutation(self.data.rows) if self.shuffle else self.data.rows, self.full * self.size
-        return ((self.data, run) for run in (order[:end].reshape(-1, self.size), order[None, end:]) if run.size)
+        waiting = order[:end].reshape(-1, self.size)
+        while len(waiting):
+            count, began = min(self.lengths.get(self.size, 1), len(waiting)), time.perf_counter()
+            yield self.data, waiting[:count]
+            self.lengths[self.size] = max(1, int(count * BURST_SECONDS / (time.perf_counter() - began + 1e-6)))
+            waiting = waiting[count:]
+        if end < len(order):
+            yield self.data, order[None, end:]
 
 
 class StreamedBatches:
     """A stream's own batches. Their weights are scaled by the mean weight of all the rows so far."""
 
-    def __init__(self, stream: Stream, must_count: bool, lone_row_joins: bool) -> None:
-        self.stream, self.lone_row_joins = stream, lone_row_joins
+    def __init__(self, stream: Stream, must_count: bool, plan: Plan) -> None:
+        self.stream, self.lone_row_joins = stream, plan.mixes_rows
         self.size, self.steps = len(stream.first), stream.length()
         self.weight, self.rows = 0.0, 0
         if self.steps is None and must_count:
-            stream.needs_restart("the count of its batches", "Or give the schedule steps= in place of epochs=.")
+            stream.needs_restart("the count of its batches", "Or give steps_per_epoch=, or the schedule steps=.")
             self.steps = sum(1 for _ in stream.pieces())
 
-    def epoch(self, rng: np.random.Generator) -> Runs:
+    def epoch(self, rng: np.random.Generator) -> Bursts:
         """One pass over the stream."""
         for data in _with_lone_rows_joined(self.stream.pieces()) if self.lone_row_joins else self.stream.pieces():
             self.weight += len(data) if data.weights is None else data.weights.sum()
@@ -49,18 +66,22 @@ class StreamedBatches:
 
 
 def _with_lone_rows_joined(pieces: Iterator[Data]) -> Iterator[Data]:
-    held = _joined(next(pieces))  # a copy, since a stream may fill the same arrays again
-    for data in pieces:
-        if 1 in (len(held), len(data)) and held.x.shape[1:] == data.x.shape[1:]:
-            held = _joined(held, data)
-        else:
-            data = _joined(data)
+    held = None
+    for data in map(Data.copy, pieces):
+        if held and 1 in (len(held), len(data)) and _row_shapes(held) == _row_shapes(data):
+            data = _joined(held, data)
+        elif held:
             yield held
-            held = data
-    yield held
+        held = data
+    if held:
+        yield held
 
 
-def _joined(*pieces: Data) -> Data:
-    x, targets = np.concatenate([each.x[:] for each in pieces]), np.concatenate([each.targets for each in pieces])
-    weights = [np.ones(len(each)) if each.weights is None else each.weights for each in pieces]
-    return dataclasses.replace(pieces[0], x=x, targets=targets, weights=np.concatenate(weights))
+def _row_shapes(data: Data) -> list[tuple[int, ...]]:
+    return [array.shape[1:] for array in data.arrays.values()]
+
+
+def _joined(first: Data, second: Data) -> Data:
+    arrays = {name: np.concatenate([array[:], second.arrays[name][:]]) for name, array in first.arrays.items()}
+    weights = [np.ones(len(each)) if each.weights is None else each.weights for each in (first, second)]
+    return dataclasses.replace(first.with_arrays(arrays), weights=np.concatenate(weights))

@@ -5,16 +5,19 @@ import os
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from minidl import metrics
 from minidl.engine.state import TrainingState
 from minidl.engine.streams import OnePassError
 from minidl.support import instance, notify, real, whole
 from minidl.support.files import NotHereError, check_writable
-from minidl.training.trainee import Trainee
+
+if TYPE_CHECKING:
+    from minidl.sequential import Sequential
 
 #: Gives any model's figures on a fit's rows: those that are held out if True, else those trained on.
-Score = Callable[[Trainee, bool], dict[str, float]]
+type Score = Callable[[Sequential, bool], dict[str, float]]
 
 
 class Callback:
@@ -31,26 +34,26 @@ class Callback:
         ...             model.stop_training = True
     """
 
-    def check(self, model: Trainee, names: list[str]) -> None:
+    def check(self, model: Sequential, names: list[str]) -> None:
         """Before anything changes, with the names of the figures to come. Raise to refuse the `fit`."""
 
-    def _begin(self, model: Trainee, score: Score) -> None:
+    def _begin(self, model: Sequential, score: Score) -> None:
         """`on_fit_begin`, with a way to score any model on this fit's training or validation rows."""
         self.on_fit_begin(model)
 
-    def on_fit_begin(self, model: Trainee) -> None:
+    def on_fit_begin(self, model: Sequential) -> None:
         """Before the first epoch."""
 
-    def on_epoch_begin(self, model: Trainee, epoch: int) -> None:
+    def on_epoch_begin(self, model: Sequential, epoch: int) -> None:
         """Before each epoch."""
 
-    def on_step_end(self, model: Trainee, step: int, loss: float) -> None:
+    def on_step_end(self, model: Sequential, step: int, loss: float) -> None:
         """After each update, with the step within the epoch, from 1. Using it slows tiny networks."""
 
-    def on_epoch_end(self, model: Trainee, epoch: int, figures: dict[str, float]) -> None:
+    def on_epoch_end(self, model: Sequential, epoch: int, figures: dict[str, float]) -> None:
         """After each epoch, whose figures are already in `model.history`."""
 
-    def on_fit_end(self, model: Trainee) -> None:
+    def on_fit_end(self, model: Sequential) -> None:
         """However training ends, even by an error or Ctrl-C."""
 
 
@@ -69,7 +72,7 @@ class Monitor(Callback):
         self.monitor, self.mode = monitor, mode
         self.lowest = math.inf
 
-    def check(self, model: Trainee, names: list[str]) -> None:
+    def check(self, model: Sequential, names: list[str]) -> None:
         if self.monitor not in names:
             raise ValueError(
                 f"{type(self).__name__} watches {self.monitor!r}, but this fit will measure only {names}. "
@@ -119,17 +122,17 @@ class EarlyStopping(Monitor):
         self._best: TrainingState | None = None
         self._waited = 0
 
-    def on_fit_begin(self, model: Trainee) -> None:
+    def on_fit_begin(self, model: Sequential) -> None:
         self.lowest, self.best_epoch, self._best, self._waited = math.inf, None, None, 0
 
-    def on_epoch_end(self, model: Trainee, epoch: int, figures: dict[str, float]) -> None:
+    def on_epoch_end(self, model: Sequential, epoch: int, figures: dict[str, float]) -> None:
         if self.improved(figures, self.min_delta):
             self.best_epoch, self._waited, self._best = epoch, 0, TrainingState.snapshot(model)
         else:
             self._waited += 1
             model.stop_training |= self._waited >= self.patience
 
-    def on_fit_end(self, model: Trainee) -> None:
+    def on_fit_end(self, model: Sequential) -> None:
         if self._best is not None:
             self._best.restore(model)
             self._best = None
@@ -156,11 +159,13 @@ class Checkpoint(Monitor):
     ) -> None:
         super().__init__(monitor, mode)
         self.path, self.best_only = Path(path).expanduser(), best_only
-        self._rival: Trainee | None = None
+        self._rival: Sequential | None = None
         self._kept: float | None = None
 
-    def check(self, model: Trainee, names: list[str]) -> None:
-        model._check_savable()  # a layer that no file can hold is better found now than after an epoch
+    def check(self, model: Sequential, names: list[str]) -> None:
+        from minidl.storage import file  # here, as it would slow `import minidl`
+
+        file.checked_description(model)  # a layer that no file can hold is better found now than after an epoch
         try:
             check_writable(self.path)
         except (OSError, ValueError) as error:
@@ -168,13 +173,13 @@ class Checkpoint(Monitor):
         if self.best_only:
             super().check(model, names)
             try:
-                self._rival = model._open(self.path)
+                self._rival = file.load(self.path)
             except NotHereError as error:
                 raise ValueError(f"Checkpoint will not replace a model that may be better. {error}") from None
             except FileNotFoundError, ValueError:
                 self._rival = None
 
-    def _begin(self, model: Trainee, score: Score) -> None:
+    def _begin(self, model: Sequential, score: Score) -> None:
         rival, self._rival = self._rival, None
         self.lowest, self._kept = math.inf, None
         if rival is not None:
@@ -188,11 +193,11 @@ class Checkpoint(Monitor):
                 pass
         super()._begin(model, score)
 
-    def on_epoch_end(self, model: Trainee, epoch: int, figures: dict[str, float]) -> None:
+    def on_epoch_end(self, model: Sequential, epoch: int, figures: dict[str, float]) -> None:
         if not self.best_only or self.improved(figures):
             model.save(self.path)
             self._kept = None
 
-    def on_fit_end(self, model: Trainee) -> None:
+    def on_fit_end(self, model: Sequential) -> None:
         if self._kept is not None:
             notify(f"kept {self.path}, whose {self.monitor} of {self._kept:.4g} this fit did not beat")

@@ -27,6 +27,12 @@ class Progress:
         if self.bar is not None:
             self.bar.update(count)
 
+    def batch_read(self, stream: str, number: int) -> None:
+        """Count the batches of a stream of unknown length, more and more seldom, in case it has no end."""
+        if self.verbose and number >= 100 and str(number).rstrip("0") in ("1", "3"):
+            setting = "steps_per_epoch=" if stream == "x" else "validation_steps="
+            self._show(f"{number:,} batches of {stream} so far. If it has no end, give {setting}.")
+
     def epoch_done(self, epoch: int, figures: dict[str, float], stopping: bool) -> None:
         """Print an epoch's figures, or only some epochs' if there are many."""
         done = epoch - self.first + 1
@@ -37,7 +43,10 @@ class Progress:
         parts = [f"epoch {epoch}/{self.first + self.epochs - 1}"]
         parts += [f"{name} {value:{'.4f' if 1e-3 <= abs(value) < 1e5 else '.3g'}}" for name, value in figures.items()]
         parts.append(f"{seconds:.1f} s" + (f", {seconds / done * left:.0f} s left" if left else ""))
-        line = "  ".join(parts).encode("ascii", "backslashreplace").decode()  # safe on any console
+        self._show("  ".join(parts))
+
+    def _show(self, text: str) -> None:
+        line = text.encode("ascii", "backslashreplace").decode()  # safe on any console
         if self.bar is None:
             print(line, flush=True)
         else:

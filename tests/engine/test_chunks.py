@@ -10,7 +10,7 @@ from minidl.engine.plan import Plan, Task
 
 def sizes(layers, row_shape, count):
     plan = Plan(Sequential(layers, input_shape=row_shape), Task(row_shape))
-    return [chunk.stop - chunk.start for chunk in Cutter(plan).chunks(count, is_replayed=True)]
+    return [chunk.stop - chunk.start for chunk in Cutter(plan, is_compiled=True).chunks(count, is_replayed=True)]
 
 
 def test_large_rows_are_shared_out_evenly():
@@ -26,7 +26,7 @@ class Watched(Layer):
     rowwise = traceable = True
 
     def forward(self, x, ctx):
-        if not isinstance(x, np.ndarray):
+        if getattr(x, "inner", None) is not None:  # a symbol stands behind it only while it is recorded
             recorded.append(len(x))
         return x * 2
 

@@ -36,4 +36,4 @@ def test_rearranged_layers_compute_the_same(backend, layers, height, width):
 def test_pixels_that_no_window_reads_are_not_computed():
     layers = [Conv2D(2, 3), ReLU(), MaxPool2D(2), Conv2D(2, 3), MaxPool2D(2)]
     model = Sequential(layers, input_shape=(28, 28, 1))
-    assert Plan(model, Task((28, 28, 1))).fixed.layers[0].output_shape((28, 28, 1)) == (26, 26, 1)
+    assert Plan(model, Task((28, 28, 1))).fixed[0].output_shape((28, 28, 1)) == (26, 26, 1)

@@ -14,8 +14,7 @@ from strategies import LAYERS, LOSSES, assert_close, both_passes, cases_of, loss
 
 import minidl as md
 from minidl.autodiff import NotDifferentiable, grad, stop_gradient
-from minidl.autodiff.boxes import Box, Tape
-from minidl.layers.deriving.calls import RecordedCall
+from minidl.autodiff.boxes import Box
 
 X = np.random.default_rng(0).standard_normal((12, 4))
 Y = np.random.default_rng(1).standard_normal((12, 2))
@@ -46,8 +45,8 @@ def test_derived_equals_written_for_layers(cls, data):
     training = case.training and cls is not md.BatchNorm  # its statistics would need stop_gradient
     twin = case.model.copy()[0]
     y, upstream, expected = both_passes(case.model, case.x, training)
-    call, ctx = RecordedCall(twin, len(case.x), Tape()), md.Context(training, 0)
-    found = [call.forward(cls.forward.__wrapped__, case.x, ctx), call.backward(upstream, ctx)]
+    twin.__class__ = type("Derived", (cls,), {"forward": lambda *arguments: cls.forward.__wrapped__(*arguments)})
+    found = [twin.forward(case.x, ctx := md.Context(training, 0).child(0, twin)), twin.backward(upstream, ctx)]
     assert_close([*found, *(each.grad for each in twin.parameters())], [y, *expected], 1e-12)
 
 
@@ -442,10 +441,10 @@ def test_subclasses_of_containers_and_mixins():
     md.check_gradients(Skip([Squared(4), md.Tanh()]), X)
 
 
-def test_subclass_that_only_watches_sees_plain_arrays(backend):
+def test_subclass_that_only_watches_trains_as_its_parent(backend):
     class Watched(md.Dropout):
         def forward(self, x, ctx):
-            seen.append(float(np.asarray(x).mean()))
+            seen.append(float(stop_gradient(x).mean()))
             return super().forward(x, ctx)
 
     seen = []
@@ -470,7 +469,6 @@ def test_subclass_that_passes_through_by_chance():
             return x if ctx.training and ctx.rng.random() < 0.5 else super().forward(x, ctx)
 
     first, second = (fitted([md.Dense(2), StochasticDepth([md.Dense(2), md.Dropout(0.2)])]) for _ in range(2))
-    assert StochasticDepth._inheriting == {True: None}
     assert_close(first.get_weights(), second.get_weights(), 0)
 
 
@@ -484,7 +482,7 @@ def test_subclass_may_change_the_mode_for_its_parent():
     assert not md.Sequential([AlwaysDropping(0.5)]).predict(X).all()
 
 
-def test_subclass_that_fills_ctx_for_its_parent():
+def test_subclass_that_fills_ctx_for_its_parent_still_gets_its_own_gradient():
     def filling(function):
         def forward(self, x, ctx):
             ctx.y = function(x)
@@ -492,12 +490,10 @@ def test_subclass_that_fills_ctx_for_its_parent():
 
         return forward
 
-    md.check_gradients(layer_of(filling(lambda x: np.tanh(np.asarray(x))), md.Tanh), X)
-    capped = layer_of(filling(lambda x: np.clip(x, 0, 6)), md.ReLU)
-    for scale in (1, 10):
-        md.check_gradients(capped, X * scale)
-    with pytest.raises(ValueError, match=r"backward = Tanh\.backward"):
-        fitted([md.Dense(2), layer_of(filling(np.sin), md.Tanh)])
+    for parent, function in [(md.ReLU, lambda x: np.clip(x, 0, 6)), (md.Tanh, np.sin)]:
+        md.check_gradients(layer_of(filling(function), parent), 10 * X)
+    with pytest.raises(NotDifferentiable):
+        md.check_gradients(layer_of(filling(lambda x: np.tanh(np.asarray(x))), md.Tanh), X)
 
 
 def test_backward_that_was_chosen_for_a_forward_is_kept():

@@ -178,7 +178,7 @@ class Holder(md.Layer):
         (lambda: [text(), Select(0)], "Select would"),
         (lambda: [text(), Parallel([[], Doubled()])], "Doubled would.*stepwise = True"),
         (lambda: [text(), Centred(2)], "Centred would"),
-        (lambda: [Holder(text()), LSTM(2)], "Holder holds an Embedding"),
+        (lambda: [Holder(text()), LSTM(2)], "Holder calls an Embedding"),
         (lambda: [Parallel([text(), [Embedding(6, 2), Conv1D(2, 3, padding="same")]])], "after the branches"),
         (lambda: [Parallel([text(), [Embedding(6, 2), BatchNorm()]])], "BatchNorm would"),
         (lambda: [md.Reshape((1, 5)), text()], "one sequence in each row"),

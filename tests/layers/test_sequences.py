@@ -86,19 +86,26 @@ def test_a_wrong_index_behind_select_is_refused_before_training(backend, index):
 
 
 @pytest.mark.parametrize(
-    ("model", "expected"),
+    "layers",
     [
-        (table_model(), True),
-        (siamese(), True),
-        (Sequential([Sequential([Flatten()]), Select([0]), Residual([Embedding(4, 1), Flatten()])]), True),
-        (Sequential([Dense(2)]), True),
-        (Sequential([md.ReLU(), Embedding(4, 2)]), False),
-        (Sequential([Parallel([Embedding(4, 2), [md.ReLU(), Embedding(4, 2)]])]), False),
-        (Sequential([Embedding(4, 1), Residual([Flatten(), Embedding(4, 1)])]), False),
+        lambda: [md.ReLU(), Embedding(4, 2)],
+        lambda: [Parallel([Embedding(9, 2), [md.ReLU(), Embedding(4, 2)]])],
+        lambda: [md.ReLU(), Embedding(9, 2, padding=4)],
     ],
 )
-def test_a_model_knows_whether_it_checks_all_its_indices(model, expected):
-    assert model.checks_all_indices is expected
+def test_computed_indices_are_compiled_and_still_checked(layers, backend, capsys):
+    model = Sequential([*layers(), md.GlobalAvgPool1D(), Dense(1)], loss=md.Huber(), optimizer=md.SGD(0.1))
+    good, bad = np.tile([1, 2, 3], (40, 1)), np.tile([1, 2, 3], (40, 1))
+    bad[33, 1] = 4
+    model.fit(good, np.ones(40), batch_size=4, verbose=False)
+    for call in (model.predict, lambda x: model.evaluate(x, x[:, 0]), lambda x: model.gradients(x, x[:, 0])):
+        with pytest.raises(ValueError, match=r"0 to 3|between two"):
+            call(bad)
+    with pytest.raises(ValueError, match=r"0 to 3|between two"):
+        model.fit(bad, np.ones(40), batch_size=4, shuffle=False, verbose=False)
+    assert model.optimizer.steps <= 10 + 8 and np.isfinite(model.predict(good)).all()
+    model.summary()
+    assert backend == "numpy" or capsys.readouterr().out.endswith("\ncompiled\n")
 
 
 def test_an_index_that_the_model_works_out_is_still_checked(backend):

@@ -36,7 +36,7 @@ def test_one_infinite_value_at_the_end_undoes_the_step(spoiled):
 
 def test_memories_that_have_faded_are_flushed_and_no_others():
     fit(model := classifier(), optimizer=md.Adam())
-    (pack,) = model.optimizer.packs
+    (pack,) = model.optimizer._minidl.packs
     pack.flat[2:, ::2], pack.flat[2:, 1::2] = -1e-33, 1e-20
     pack.flush()
     assert not pack.flat[2:, ::2].any() and pack.flat[2:, 1::2].all()

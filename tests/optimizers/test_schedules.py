@@ -71,7 +71,7 @@ def test_freezing_the_longest_trained_layer_does_not_rewind_the_schedule():
     old.trainable = False
     model = Sequential([old, Dense(1)], loss=old.loss, optimizer=old.optimizer)
     climb(model, 1), climb(model, 1)
-    assert model.optimizer.position == 15
+    assert model.optimizer._minidl.position == 15
 
 
 @pytest.mark.parametrize("steps", [1, 2, 3, 4, 7, 100])

@@ -1,42 +1,47 @@
 """Showing each `Standardize` of a model the rows that will reach it."""
 
+import dataclasses
 from collections.abc import Iterator
+from typing import NoReturn
 
 import numpy as np
 
 from minidl.engine.streams import Source, Stream
 from minidl.layers import Context, Layer, Standardize
-from minidl.support import substituted, validation
+from minidl.layers.scopes import Sandbox, current
+from minidl.support import is_ours, leaving_no_trace, validation
+from minidl.support.snapshots import patched
 
 
 class _Reached(Exception):
     """Carries a layer's input out of the forward pass."""
 
 
-class _Tap(Layer):
-    built = stepwise = True
-
-    def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
-        raise _Reached(x)
+def _stop(x: np.ndarray, ctx: Context) -> NoReturn:
+    raise _Reached(x)
 
 
 def adapt(model: Layer, source: Source) -> None:
     """Adapt, in order, each `Standardize` that has not learned its statistics yet."""
     for layer in model.walk():
         if isinstance(layer, Standardize) and not layer.adapted:
+            rows = source
             if isinstance(source, Stream):
                 source.needs_restart("Standardize to learn from", "Or call the layer's .adapt(x) first.")
-            tapped = substituted(model, {layer: _Tap()} | {parameter: parameter for parameter in model.state()})
-            layer.adapt_to_blocks(_arrivals(tapped, source))
+                rows = dataclasses.replace(source) if source.steps else source  # so that training misses no batch
+            with patched(layer, "forward", _stop):
+                layer.adapt_to_blocks(_arrivals(model, rows))
 
 
-def _arrivals(tapped: Layer, source: Source) -> Iterator[np.ndarray]:
+def _arrivals(model: Layer, source: Source) -> Iterator[np.ndarray]:
+    users_layers = [layer for layer in model.walk() if not is_ours(type(layer))]
     for data in source.pieces():
         rows, step = data.rows, max(32, validation.BLOCK_VALUES * len(data.x) // data.x.size)
         for start in range(0, len(rows), step):
-            ctx = Context(rng=0).child(0, tapped)
+            ctx = Context(rng=0).child(0, model)
             ctx.needs_backward = False
             try:
-                tapped.forward(data.for_layers(rows[start : start + step]), ctx)
+                with leaving_no_trace(users_layers), current.set(Sandbox(copies_weights=False)):
+                    model.forward(data.for_layers(rows[start : start + step]), ctx)
             except _Reached as reached:
                 yield reached.args[0]

@@ -1,0 +1,216 @@
+"""Running a model on checked data. A function that raises leaves the model as it was."""
+
+import contextlib
+import copy
+import itertools
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from minidl.engine import chunks, hints, step
+from minidl.engine.cache import Executor
+from minidl.engine.data import Arrays, Data
+from minidl.engine.plan import Task
+from minidl.engine.state import TrainingState
+from minidl.engine.streams import Source
+from minidl.layers import Context, Embedding, Layer, Standardize
+from minidl.layers.activations import Sigmoid, Softmax, inside
+from minidl.layers.containers import Chain
+from minidl.layers.scopes import Pass, Recalling, current
+from minidl.layers.sizes import values_per_row
+from minidl.layers.steps import without_padding
+from minidl.losses import Loss
+from minidl.optimizers.packing import Layout
+from minidl.support import leaving_no_trace
+from minidl.support.threads import blas_threads_for
+from minidl.support.validation import all_finite
+
+if TYPE_CHECKING:
+    from minidl.sequential import Sequential
+
+
+class DivergenceError(ValueError, ArithmeticError):
+    """The loss or the weights stopped being finite. The model keeps the weights from before that step.
+
+    Examples:
+        >>> from minidl import SGD, Dense, DivergenceError, MeanSquaredError, Sequential
+        >>> model = Sequential([Dense(1)], loss=MeanSquaredError(), optimizer=SGD(9))
+        >>> try:
+        ...     model.fit([[9]], [1], epochs=99, verbose=False)
+        ... except DivergenceError:
+        ...     print("lower the learning rate")
+        lower the learning rate
+    """
+
+
+def executor_for(model: Sequential, data: Data, loss: Loss | None = None, **wants: bool) -> Executor:
+    """What runs the layers, and perhaps a loss, on rows like these. `wants` are fields of a `Task`."""
+    task = Task(data.x.shape[1:], data.output_shape, data.centring is not None, **wants)
+    return model._minidl.executors.get(model, task, loss, data.columns)
+
+
+def trainer_for(model: Sequential, data: Data, loss: Loss | None, **wants: bool) -> Executor:
+    """The executor that trains, provided that anything can learn."""
+    executor = executor_for(model, data, loss, training=True, **wants)
+    if not executor.plan.learners:
+        fix = "All its parameters are frozen: set trainable = True on" if model.state() else "Give it"
+        raise ValueError(f"Nothing in this model can learn. {fix} a layer with weights.")
+    return executor
+
+
+def take_steps(model: Sequential, data: Data, batches: np.ndarray, where: str, **wants: bool) -> Arrays:
+    """Take a step for each row of `batches`, or none if any fails. Gives the plan's results."""
+    optimizer, executor = model.optimizer, trainer_for(model, data, model.loss, **wants)
+    assert optimizer is not None
+    if optimizer.pack(executor.plan.learners):
+        executor = trainer_for(model, data, model.loss, **wants)  # packing moved the weights
+    plan, packs = executor.plan, optimizer._minidl.packs
+    if plan.statistics and any(isinstance(layer, Standardize) and not layer.adapted for layer in model.walk()):
+        raise ValueError("Standardize has not seen the data yet: call its .adapt(x) first.")
+    for pack in packs:
+        pack.clear_gradients()  # which an open loop left behind
+    before = TrainingState.snapshot(model, [*plan.learners, *plan.statistics])
+    try:
+        with np.errstate(all="ignore"), hints.naming_strays(plan.users_parts):
+            results = executor.train(data, batches, packs, optimizer, model.rng)
+        is_sound = all_finite(results["losses"]) and not ("refused" in results and results["refused"].any())
+        if is_sound and all(all_finite(each.stored) for each in plan.statistics) and all(p.is_finite() for p in packs):
+            return results
+    except BaseException:
+        before.restore(model)
+        model.zero_grad()
+        raise
+    before.restore(model)
+    model.zero_grad()
+    cause = _cause_of_divergence(model, executor, data, batches[0]) if len(batches) == 1 else ""
+    raise DivergenceError(
+        f"Training diverged at {where}: the loss or the weights were no longer finite. "
+        f"The model keeps its weights from before that step. {cause}"
+    )
+
+
+def _cause_of_divergence(model: Sequential, executor: Executor, data: Data, rows: np.ndarray) -> str:
+    """Found by running the step again in NumPy, which also raises for any value that a layer refuses."""
+    plan, ctx = executor.plan, Context(True, copy.deepcopy(model.rng))
+    batch = data.batch(rows) | {"shares": data.shares(rows[None])[0]}
+    grads = {each: np.zeros_like(each.stored) for each in plan.learners}
+    with leaving_no_trace([*plan.users_parts, *plan.statistics]), np.errstate(all="ignore"), Pass(grads):
+        return hints.first_not_finite(model, plan.loss, lambda: step.learn(plan, ctx, batch))
+
+
+def gradients_on(model: Sequential, data: Data, loss: Loss, training: bool) -> list[np.ndarray]:
+    """The gradient over all the rows for each of the model's parameters."""
+    executor = executor_for(model, data, loss, training=training, all_gradients=True, with_outputs=False)
+    if not (plan := executor.plan).learners:
+        return []
+    layout = Layout([*plan.learners])
+    with leaving_no_trace([*plan.users_parts, *plan.statistics]), hints.naming_strays(plan.users_parts):
+        executor.train(data.weighed(), data.rows[None], [layout], None, copy.deepcopy(model.rng))
+    _, grads = layout.gradients(0)
+    return [grads[parameter] for parameter in model.parameters()]
+
+
+@contextlib.contextmanager
+def showing_gradients(model: Sequential) -> Iterator[None]:
+    """A block in which each `.grad` is that of the last step, which had `keeps_gradients`."""
+    packs = model.optimizer._minidl.packs if model.optimizer else []
+    for pack in packs:
+        pack.flat[1] = pack.kept_gradients
+    try:
+        yield
+    finally:
+        for pack in packs:
+            for parameter in pack.parameters:
+                parameter.stored_grad[...] = 0
+
+
+def outputs_for(model: Sequential, source: Source, batch_size: int | None) -> np.ndarray:
+    """The outputs for all the rows, in a new array."""
+    if isinstance(source, Data):
+        if source.shape_is_checked:
+            return infer(model, source, None, batch_size)["outputs"]
+        with hints.checking_shape(model, source):
+            return infer(model, source, None, batch_size)["outputs"]
+    outputs = [outputs_for(model, data, batch_size) for data in source.pieces()]
+    if len(shapes := {each.shape[1:] for each in outputs}) > 1:
+        raise ValueError(f"The batches give outputs of shapes {sorted(shapes)}: call predict on each by itself.")
+    return np.concatenate(outputs)
+
+
+def infer(model: Sequential, data: Data, loss: Loss | None, batch_size: int | None, **wants: bool) -> Arrays:
+    """The plan's results for the rows that count, in new arrays."""
+    executor = executor_for(model, data, loss, **wants)
+    if executor.plan.rowwise or batch_size is not None or not _is_worth_splitting(model, data):
+        return executor.infer(data, batch_size)
+    # A layer that must see all the rows at once need not make its neighbours hold them all too.
+    *runs, last = [[*run] for _, run in itertools.groupby(executor.plan.fixed, _is_rowwise)] or [[]]
+    if loss and not (loss.rowwise or runs):
+        runs, last = [last], []
+    added = []
+    for run in runs:
+        found = _part(model, run, Task(data.x.shape[1:], is_checked=False)).infer(data.with_arrays({"x": data.x}))
+        data = data.with_inputs(found["outputs"])
+        added += [found["losses"]] if "losses" in found else []
+    task = Task(data.x.shape[1:], data.output_shape, is_checked=False, **wants)
+    head = [executor.plan.head] if executor.plan.head else []
+    results = _part(model, last + head, task, loss and loss.for_columns(data.columns)).infer(data)
+    return results | {"losses": sum(added, results["losses"])} if loss else results
+
+
+def _is_worth_splitting(model: Sequential, data: Data) -> bool:
+    if len(data) < 16 or any(isinstance(each, Embedding) and each.padding is not None for each in model.walk()):
+        return False  # which steps are padding would be lost between the parts
+    assert model.input_shape is not None
+    with current.set(Recalling()):
+        growth = values_per_row(model.layers, model.input_shape) / math.prod(model.input_shape)
+    return len(data) * math.prod(data.x.shape[1:]) * growth > 8 * chunks.CHUNK_VALUES
+
+
+def _is_rowwise(layer: Layer) -> bool:
+    return all(each.rowwise for each in layer.walk())
+
+
+def _part(model: Sequential, layers: list[Layer], task: Task, loss: Loss | None = None) -> Executor:
+    part = Chain(layers)
+    part.dtype = model.dtype
+    return model._minidl.executors.new(part, task, loss)
+
+
+def open_forward(model: Sequential, data: Data, ctx: Context) -> np.ndarray:
+    """The forward pass of a user's own loop."""
+    ctx.forward_passes, ctx.real_steps = ctx.forward_passes + 1, None
+    ctx.largest_product = len(data) * max((np.size(each.stored) for each in model.state()), default=0)
+    with blas_threads_for(ctx.largest_product), hints.checking_shape(model, data):
+        return Chain.forward(model, data.for_layers(), ctx)
+
+
+def open_backward(model: Sequential, grad: np.ndarray, ctx: Context) -> np.ndarray:
+    """The input's gradient. Frozen parameters gather none, and padded steps teach nothing."""
+    if ctx.forward_passes > 1:
+        raise ValueError(
+            f"This context has been through {ctx.forward_passes} forward passes, and keeps only the last. "
+            "Give each forward pass a context of its own: ctx = model.context()."
+        )
+    ctx.forward_passes = 0
+    _unsaturate(model, ctx)
+    scales, outer = model.note_scales(), current.get()
+    with blas_threads_for(getattr(ctx, "largest_product", 0)), current.set(_OpenLoop(outer, scales)):
+        return Chain.backward(model, without_padding(grad, ctx.real_steps), ctx)
+
+
+class _OpenLoop(Pass):
+    """Those of a model's parameters that are not frozen add to the gradients that they have outside."""
+
+    def __init__(self, outer: Any, scales: dict[Any, float]) -> None:
+        super().__init__({each: outer.grad(each) for each, scale in scales.items() if scale})
+        self.value, self.assign = outer.value, outer.assign  # type: ignore[method-assign]
+
+
+def _unsaturate(last: Layer, ctx: Context) -> None:
+    """Move final probabilities off 0 and 1 as the loss did, or the outputs that are most wrong would teach nothing."""
+    while isinstance(last, Chain) and last.layers:
+        ctx, last = ctx.child(len(last.layers) - 1, last.layers[-1]), last.layers[-1]
+    if type(last) in (Sigmoid, Softmax) and hasattr(ctx, "y"):
+        ctx.y = inside(ctx.y)
