@@ -157,6 +157,10 @@ class Layer(Configurable):
         """How many rows a chunk of a batch needs for this layer to be quick, if each has so many values in all."""
         return 0
 
+    def why_not_causal(self) -> str | None:
+        """Why it could not give the same outputs for a sequence that came in pieces, if it could not."""
+        return None if self.stepwise else "it does not treat each step by itself"
+
     def check_input(self, x: np.ndarray) -> None:
         """Refuse values that this layer cannot take. A model asks its first layer, before training."""
 

@@ -1,5 +1,6 @@
 """`Context`: what belongs to one call of a layer."""
 
+import functools
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -18,6 +19,16 @@ def is_frozen(layer: Any, container_is_frozen: bool = False) -> bool:
     return layer.lr_scale == 0 or (container_is_frozen if is_thawed is None else not is_thawed)
 
 
+@dataclass
+class Carried:
+    """What `advance` hands from one piece of a sequence to the next: a dict for each layer that asks, in that order."""
+
+    #: At least as many steps as there have been, this piece's included. It changes seldom, so shapes may follow it.
+    room: int
+    before: list[dict[str, Any]]
+    after: list[dict[str, Any]] = field(default_factory=list)
+
+
 @dataclass(slots=True)
 class _Shared:
     """What all the contexts of one pass through a model have in common."""
@@ -30,6 +41,7 @@ class _Shared:
     refused: list[Any] = field(default_factory=list)
     #: The first layer and its input, which the model has checked for it.
     checked: tuple[Any, Any] = (None, None)
+    carried: Carried | None = None
 
 
 class Context:
@@ -99,6 +111,23 @@ class Context:
         vars(self)["shares"] = shares
         if self._made_for is None:  # a layer may use the name for something of its own
             self._shared.shares = shares
+
+    @property
+    def room(self) -> int | None:
+        """In `advance`, a bound on the steps so far. In any other call, None."""
+        return None if self._shared.carried is None else self._shared.carried.room
+
+    @functools.cached_property
+    def state(self) -> dict[str, Any]:
+        """The arrays, rows first, that this layer left here for the last piece of the sequence. It starts empty.
+
+        Put new arrays in it, and change none in place.
+        """
+        if (carried := self._shared.carried) is None:
+            return {}
+        place = len(carried.after)
+        carried.after.append(dict(carried.before[place]) if place < len(carried.before) else {})
+        return carried.after[place]
 
     def uniform(self, shape: Shape) -> np.ndarray:
         """Draws of float32 from [0, 1), with the rows first.
