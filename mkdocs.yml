@@ -37,6 +37,7 @@ nav:
       - Optimizers and schedules: api/optimizers.md
       - Callbacks: api/callbacks.md
       - Automatic differentiation: api/autodiff.md
+      - Array functions: api/ops.md
       - Metrics: api/metrics.md
       - Data: api/data.md
       - Plots: api/plot.md

@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from minidl import autodiff, initializers, layers, losses, metrics, optimizers
+from minidl import autodiff, initializers, layers, losses, metrics, ops, optimizers
 from minidl.engine.backend import backend
 from minidl.engine.running import DivergenceError
 from minidl.gradcheck import check_gradients
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.3.0"
 __all__ = ["Callback", "Checkpoint", "DivergenceError", "EarlyStopping", "History", "Sequential"]
-__all__ += ["autodiff", "backend", "check_gradients", "data", "initializers", "load", "metrics"]
+__all__ += ["autodiff", "backend", "check_gradients", "data", "initializers", "load", "metrics", "ops"]
 __all__ += layers.__all__
 __all__ += losses.__all__
 __all__ += optimizers.__all__

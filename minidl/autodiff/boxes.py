@@ -220,9 +220,29 @@ class Box(NDArrayOperatorsMixin):
         return self
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if function not in OPERATIONS and hasattr(function, "numpy_form"):
-            return NotImplemented  # so this primitive of `minidl.ops` runs its NumPy form on the boxes
+        if rules := getattr(function, "rules", None):  # a primitive of `minidl.ops` brings its own
+            return self.with_rules(function, *rules)(*args)
         return _operate(function, args, kwargs)
+
+    @staticmethod
+    def with_rules(function: Callable[..., Any], *rules: Any) -> Callable[..., Any]:
+        """As `primitive`, but a rule may be None, and if there are several results each input has a tuple of rules."""
+
+        def operation(*inputs: Any) -> Any:
+            tape = newest_tape(inputs)
+            assert tape is not None
+            boxes = {i: each for i, each in enumerate(inputs) if isinstance(each, Box) and each.tape is tape}
+            values = [each.value if i in boxes else each for i, each in enumerate(inputs)]
+            kept = [each if i in boxes else tape.keep(each) for i, each in enumerate(values)]
+
+            def record(y: Array, its_rules: Any) -> Box:
+                return tape.record(y, kept, [(box.step, its_rules[i]) for i, box in boxes.items() if its_rules[i]])
+
+            if isinstance(rules[0], tuple):
+                return tuple(map(record, function(*values), zip(*rules, strict=True), strict=True))
+            return record(function(*values), rules)
+
+        return operation
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **options: Any) -> Any:
         if method != "__call__" and out is None and getattr(ufunc, method) in OPERATIONS:

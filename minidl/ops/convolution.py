@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from minidl.ops.forms import primitive
+from minidl.ops.forms import derivatives, primitive
 from minidl.ops.images import Tile, by_image, by_pixel, pad, window_counts
 from minidl.ops.products import piece_count
 from minidl.ops.sums import feature_sums
@@ -66,9 +66,19 @@ def _as_rows(pixels: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(pixels.swapaxes(2, 3)).reshape(-1, pixels.shape[2])
 
 
+def _linear_part(x: np.ndarray, kernel: np.ndarray, stride: Pair) -> np.ndarray:
+    return conv2d(x, kernel, np.zeros_like(kernel, shape=kernel.shape[3:]), stride)[0]
+
+
+# A convolution is linear in its input and in its kernel, so the derivatives of each of these three are the other two.
+@derivatives(
+    (lambda g, y, x, kernel, bias, stride: conv2d_input_grad(g, kernel, x.shape, stride), lambda g, *_: g),
+    (lambda g, y, x, kernel, bias, stride: conv2d_weight_grads(x, g, kernel.shape, stride)[0], None),
+    (lambda g, *_: feature_sums(g), None),
+)
 @primitive
 def conv2d(x: np.ndarray, kernel: np.ndarray, bias: np.ndarray, stride: Pair) -> tuple[np.ndarray, np.ndarray]:
-    """The convolution, and what `conv2d_weight_grads` needs of `x`."""
+    """The convolution, and `x` again, laid out as `conv2d_weight_grads` reads it."""
     pixels, filters = by_pixel(x), kernel.shape[3]
     y = np.empty((*window_counts(pixels.shape, kernel.shape, stride), filters, len(x)), np.result_type(x, kernel))
     matrix, biases = kernel.swapaxes(0, 1).reshape(-1, filters).T, bias.repeat(len(x)).reshape(filters, -1)
@@ -78,15 +88,22 @@ def conv2d(x: np.ndarray, kernel: np.ndarray, bias: np.ndarray, stride: Pair) ->
         part += biases
 
     share_out(convolve, _tiles(y, kernel.shape))
-    return by_image(y), pixels
+    return by_image(y), by_image(pixels)
 
 
+@derivatives(
+    (lambda g, y, x, grad, _, stride: conv2d_input_grad(grad, g, x.shape, stride), None),
+    (
+        lambda g, y, x, grad, _, stride: _linear_part(x, g, stride),
+        lambda g, y, x, grad, *_: np.broadcast_to(g, grad.shape),
+    ),
+)
 @primitive
 def conv2d_weight_grads(
     saved: np.ndarray, grad: np.ndarray, kernel_shape: Shape, stride: Pair
 ) -> tuple[np.ndarray, np.ndarray]:
     """The gradients of the kernel and of the bias."""
-    (height, width, channels, filters), grad = kernel_shape, by_pixel(grad)
+    (height, width, channels, filters), saved, grad = kernel_shape, by_pixel(saved), by_pixel(grad)
     tiles = _tiles(grad, kernel_shape)
     kernels = np.empty((len(tiles), width * height * channels, filters), np.result_type(saved, grad))
     biases = np.empty((len(tiles), filters), grad.dtype)
@@ -107,6 +124,10 @@ def _sum_pixels(pixels: np.ndarray) -> np.ndarray:
     return feature_sums(pixels.reshape(pixels.shape[0] * pixels.shape[1], -1)).reshape(pixels.shape[2:])
 
 
+@derivatives(
+    lambda g, y, grad, kernel, _, stride: _linear_part(g, kernel, stride),
+    lambda g, y, grad, kernel, _, stride: conv2d_weight_grads(g, grad, kernel.shape, stride)[0],
+)
 @primitive
 def conv2d_input_grad(grad: np.ndarray, kernel: np.ndarray, shape: Shape, stride: Pair) -> np.ndarray:
     """The gradient of the input, which had this `shape`: `conv2d`'s steps undone, last first.

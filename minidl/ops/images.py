@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from minidl.ops.forms import primitive
+from minidl.ops.forms import derivatives, primitive
 from minidl.support import Pair, Shape
 
 type Margins = tuple[Pair, Pair]  # (top, bottom), (left, right)
@@ -67,12 +67,22 @@ def _pool(combine: np.ufunc, x: np.ndarray, size: Pair, stride: Pair) -> np.ndar
     return x
 
 
+@derivatives(lambda g, y, x, size, stride: max_pool_grad(g, x, y, size, stride))
 @primitive
 def max_pool(x: np.ndarray, size: Pair, stride: Pair) -> np.ndarray:
     """The maximum of each window."""
     return _pool(np.maximum, x, size, stride)
 
 
+def _at_maxima(values: np.ndarray, x: np.ndarray, y: np.ndarray, size: Pair, stride: Pair) -> np.ndarray:
+    """Of each window of `values`, the one at the first place where `x` holds its maximum."""
+    result = np.zeros_like(values, shape=y.shape)
+    for rows, columns in reversed([*_taps(x.shape, size, stride)]):
+        result = np.where(x[:, rows, columns] == y, values[:, rows, columns], result)
+    return result
+
+
+@derivatives(lambda g, _, grad, x, y, size, stride: _at_maxima(g, x, y, size, stride), None, None)
 @primitive
 def max_pool_grad(grad: np.ndarray, x: np.ndarray, y: np.ndarray, size: Pair, stride: Pair) -> np.ndarray:
     """Each window's gradient goes to the first place that held its maximum."""
@@ -88,12 +98,14 @@ def max_pool_grad(grad: np.ndarray, x: np.ndarray, y: np.ndarray, size: Pair, st
     return by_image(result)
 
 
+@derivatives(lambda g, y, x, size, stride: avg_pool_grad(g, x.shape, size, stride))
 @primitive
 def avg_pool(x: np.ndarray, size: Pair, stride: Pair) -> np.ndarray:
     """The mean of each window."""
     return _pool(np.add, x, size, stride) / (size[0] * size[1])
 
 
+@derivatives(lambda g, y, grad, shape, size, stride: avg_pool(g, size, stride))
 @primitive
 def avg_pool_grad(grad: np.ndarray, shape: Shape, size: Pair, stride: Pair) -> np.ndarray:
     """Each window's gradient is shared equally among its places."""
@@ -106,6 +118,7 @@ def avg_pool_grad(grad: np.ndarray, shape: Shape, size: Pair, stride: Pair) -> n
     return by_image(share)
 
 
+@derivatives(lambda g, y, x, margins, _: g[:, margins[0][0] :, margins[1][0] :][:, : x.shape[1], : x.shape[2]])
 @primitive
 def pad(x: np.ndarray, margins: Margins, value: float) -> np.ndarray:
     """Surround each image with `value`."""
@@ -117,6 +130,7 @@ def pad(x: np.ndarray, margins: Margins, value: float) -> np.ndarray:
     return result
 
 
+@derivatives(lambda g, y, x, offsets: shift(g, -offsets), None)
 @primitive
 def shift(x: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     """Move each image by its row of `offsets`, whole pixels (down, right), and fill in with zeros."""

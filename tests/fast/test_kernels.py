@@ -326,8 +326,8 @@ def test_a_large_window_keeps_its_infinity():
 
 def test_a_look_up_stays_within_its_table_whatever_the_index():
     table = np.arange(6, dtype=np.float32).reshape(3, 2)
-    indices = np.array([np.nan, -np.inf, -1e30, -1, 1.5, 3, 1e30, np.inf], np.float32)
+    indices = np.array([np.nan, -np.inf, -1e30, -1, 1.5, 3, 1e30, np.inf, 2], np.float32)
     taken = run_primitive(table, ops.take_rows, indices)
-    np.testing.assert_array_equal(taken, table[[0, 0, 0, 0, 1, 2, 2, 2]])
+    np.testing.assert_array_equal(taken, [[np.nan] * 2] * 8 + [[4, 5]])
     added = run_primitive(np.zeros_like(table), ops.add_to_rows, indices, np.ones_like(taken))
-    np.testing.assert_array_equal(added, [[4, 4], [1, 1], [3, 3]])
+    np.testing.assert_array_equal(added, [[np.nan] * 2, [0, 0], [1, 1]])

@@ -163,7 +163,7 @@ def test_a_read_only_array_is_only_read(doubling):
         lambda: ops.avg_pool(ones(1, 4, 4, 1), (2, 2), (-1, 1)),
         lambda: ops.pad(ones(1, 4, 4, 1), ((-1, 0), (0, 0)), 0),
         lambda: ops.conv2d_input_grad(ones(1, 3, 3, 2), ones(2, 2, 5, 2), (1, 4, 4, 1), (1, 1)),
-        lambda: ops.take_rows(ones(3, 2, 2), ones(4)),
+        lambda: ops.add_to_rows(ones(3, 2, 2), ones(4), ones(4, 2)),
         lambda: ops.add_to_rows(read_only(ones(3, 2)), ones(4), ones(4, 2)),
     ],
 )

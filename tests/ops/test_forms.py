@@ -22,6 +22,6 @@ def test_a_primitive_is_offered_to_each_kind_of_stand_in_among_its_arguments():
     assert [*map(id, given)] == [*map(id, args)]
 
 
-def test_boxes_pass_through_the_numpy_form(backend):
+def test_boxes_follow_a_primitives_rules(backend):
     table, indices = np.zeros((3, 1), np.float32), np.array([2, 0, 2], np.float32)
     assert grad(lambda table: ops.take_rows(table, indices).sum())(table).tolist() == [[1], [0], [2]]

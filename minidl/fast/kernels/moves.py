@@ -48,11 +48,17 @@ def copy(
 def look_up(
     out: Floats, x: Floats, indices: Floats, count: Int, rows: Int, length: Int, adds: Int, part: Int, parts: Int
 ) -> None:
-    """`out = x[indices]` or, if it `adds`, `out[indices] += x`, where the table has this many `rows`."""
+    """`out = x[indices]` or, if it `adds`, `out[indices] += x`, where the table has this many `rows`.
+
+    An index that names no row writes NaN: to its own row of `out` or, if it `adds`, to row 0.
+    """
     for i in range(*pointers.share(count, count if adds else 1, part, parts)):  # one thread adds, as indices repeat
-        index = indices[i] if indices[i] > 0 else 0.0  # clamped as a float, since NaN and inf have no int
-        row = (int(index) if index < rows else rows - 1) * length
-        if adds:
+        index = indices[i] if 0 <= indices[i] < rows else 0.0  # as a float, since NaN and inf have no int
+        row = int(index) * length
+        if int(index) != indices[i]:
+            for j in range(length):
+                out[j if adds else i * length + j] = math.nan
+        elif adds:
             _add_run(at(out, row), at(x, i * length), length)
         else:
             copy_run(at(out, i * length), at(x, row), length)

@@ -14,6 +14,7 @@ from minidl.fast.passes.memory import offsets
 from minidl.fast.trace import winograd
 from minidl.fast.trace.matrices import product
 from minidl.fast.trace.symbols import Recorder, Symbol
+from minidl.ops import activations
 from minidl.ops.images import Margins, window_counts
 from minidl.support.arguments import Pair, Shape
 
@@ -199,20 +200,38 @@ def gather(source: Symbol, rows: Symbol, shape: Shape) -> Symbol:
 
 
 def _look_up(out: Symbol, x: Symbol, indices: Symbol, table: Symbol) -> Symbol:
-    _expect(table, (len(table), table.shape[1]))
+    _expect(table, table.shape)
+    if len(table) > 2**24:
+        raise ValueError(
+            f"Ids are compiled as float32, which tells {2**24:,} rows apart, but there are {len(table):,}."
+        )
+    length = table.size // len(table)
     if not out.is_plain:
         raise ValueError("A table that is added to must be in C order.")
     out.tape.call(
-        moves.look_up, indices.size * table.shape[1] // 4,
+        moves.look_up, indices.size * length // 4,
         out=out, x=x.plain(), indices=indices.plain(), count=indices.size,
-        rows=len(table), length=table.shape[1], adds=out is table,
+        rows=len(table), length=length, adds=out is table,
     )  # fmt: skip
     return out
 
 
-def take_rows(table: Symbol, indices: Symbol) -> Symbol:
-    return _look_up(table.tape.new((*indices.shape, table.shape[1])), table, indices, table)
+def take_rows(table: Symbol, indices: Any) -> Symbol:
+    indices = table.tape.symbol(indices)
+    if indices.dtype == bool:
+        raise ValueError("take_rows takes ids that are whole numbers, but these are bool.")
+    return _look_up(table.tape.new((*indices.shape, *table.shape[1:]), table.dtype), table, indices, table)
+
+
+def sum_rows(x: Symbol, ids: Symbol, count: int) -> Symbol:
+    return add_to_rows(_filled(x, (count, *x.shape[ids.ndim :]), 0), ids, x).as_dtype(x.dtype)
 
 
 def add_to_rows(table: Symbol, indices: Symbol, rows: Symbol) -> Symbol:
-    return _look_up(table, _expect(rows, (*indices.shape, table.shape[1])), indices, table)
+    if not indices.size:
+        return table
+    return _look_up(table, _expect(rows, (*indices.shape, *table.shape[1:])), indices, table)
+
+
+def erf(x: Any) -> Symbol:
+    return activations.erf.numpy_form(x.astype(np.float32, copy=False))  # type: ignore[attr-defined]
