@@ -4,7 +4,7 @@ import contextlib
 import copy
 import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
 import numpy as np
@@ -271,12 +271,15 @@ class Sequential(Chain):
                     self._minidl.executors = Executors()
                 raise
 
-    def get_weights(self) -> list[np.ndarray]:
-        """Copies of the weights and running statistics, in layer order and in Keras's layouts."""
-        return weights.read(self)
+    def get_weights(self, *, named: bool = False) -> Any:
+        """Copies of the weights and running statistics, in layer order and in Keras's layouts.
 
-    def set_weights(self, arrays: Iterable[ArrayLike]) -> None:
-        """Copy in arrays like those of `get_weights`. If any is wrong, nothing changes."""
+        They are a list or, if `named`, a dict by their paths in a model file, such as `layers.0.weights`.
+        """
+        return weights.read_named(self) if named else weights.read(self)
+
+    def set_weights(self, arrays: Iterable[ArrayLike] | Mapping[str, ArrayLike]) -> None:
+        """Copy in arrays like those of `get_weights`: all of them, or any by name. If one is wrong, nothing changes."""
         weights.write(self, arrays)
 
     def summary(self) -> None:

@@ -15,6 +15,7 @@ import minidl
 from minidl import Conv2D, Dense, Flatten, Layer, Loss, Sequential, Tanh
 from minidl.layers.containers import Container, only_moves_values
 from minidl.layers.padding import ends_padded
+from minidl.support import trees
 
 
 def public(base):
@@ -23,7 +24,9 @@ def public(base):
     return [each for each in exported if inspect.isclass(each) and issubclass(each, base) and each is not base]
 
 
-LAYERS, LOSSES = public(Layer), public(Loss)
+#: The layers that take one array. test_several_arrays.py has the same contract for those that take a tuple.
+LAYERS, LOSSES = [cls for cls in public(Layer) if cls is not minidl.CrossAttention], public(Loss)
+TAKE_TUPLES = [minidl.CrossAttention, minidl.RNN, minidl.GRU, minidl.LSTM]
 SEEDS = st.integers(0, 2**32 - 1)
 SIZES = st.integers(1, 5) | st.sampled_from([8, 9, 17])  # to both sides of a vector register's width
 PAIRS = st.integers(1, 3) | st.tuples(st.integers(1, 4), st.integers(1, 4))
@@ -45,8 +48,11 @@ BY_NAME = {
     "Embedding.padding": st.sampled_from([None, None, 0, 1]),
     "Embedding.size": SIZES,
     **dict.fromkeys(["Conv1D.kernel_size", "Conv1D.stride", "MaxPool1D.size", "MaxPool1D.stride"], st.integers(1, 4)),
-    **dict.fromkeys(["return_sequences", "reverse", "causal"], st.booleans()),
-    "heads": st.integers(1, 3),
+    **dict.fromkeys(["return_sequences", "reverse", "causal", "bias", "exact"], st.booleans()),
+    "heads": st.integers(1, 4),
+    "kv_heads": st.sampled_from([None, None, 1, 2]),
+    "rotary": st.sampled_from([None, 10.0]),
+    "embedding": st.builds(minidl.Embedding, st.integers(2, 6), SIZES, padding=st.sampled_from([None, 0])),
     "dropout": st.sampled_from([0.0, 0.3]),
     "length": st.integers(5, 9),
     "index": st.sampled_from([0, -1, slice(1, None), slice(None, None, -2), [0], [1, 0, -1, 1]]),
@@ -151,7 +157,8 @@ class Case:
     seed: int
 
     def __repr__(self):
-        return f"Case({self.model!r}, x of shape {self.x.shape}, training={self.training}, seed={self.seed})"
+        shape = trees.mapped(np.shape, self.x)
+        return f"Case({self.model!r}, x of shape {shape}, training={self.training}, seed={self.seed})"
 
 
 @st.composite
@@ -160,6 +167,11 @@ def cases(draw, stacks, ties=True):
     layers, seed = draw(stacks), draw(SEEDS)
     rng = np.random.default_rng(seed)
     height, width, channels = draw(st.integers(1, 7)), draw(st.integers(1, 7)), draw(SIZES)
+    match layers[0]:  # few widths suit these
+        case minidl.Unembed(embedding=table):
+            channels = table.size
+        case minidl.SelfAttention(heads=heads, rotary=rotary):
+            channels = heads * draw(st.integers(1, 3)) * (2 if rotary else 1)
     shapes = draw(st.permutations([(height, width, channels), (width, channels), (channels,)]))
     model, kept = None, []
     for layer in layers:
@@ -180,6 +192,23 @@ def cases(draw, stacks, ties=True):
 def cases_of(cls, ties=True):
     """Cases of one layer of this class."""
     return cases(instances(cls).map(lambda layer: [layer]), ties)
+
+
+@st.composite
+def tuple_cases(draw, cls):
+    """A `Case` of one built layer of this class, by itself, with a tuple of arrays."""
+    layer, seed, n, steps = draw(instances(cls)), draw(SEEDS), draw(st.integers(1, 4)), draw(st.integers(1, 9))
+    rng, layer.lr_scale = np.random.default_rng(seed), 1.0
+    if cls is minidl.CrossAttention:
+        shapes = [(draw(st.integers(1, 4)), layer.heads * draw(st.integers(1, 3))), (steps, draw(SIZES))]
+        masks = [rng.integers(2, size=(n, steps)).astype(float)] * draw(st.booleans())
+    else:
+        layer.return_state = draw(st.booleans())
+        shapes, masks = [(steps, draw(SIZES)), *[(layer.units,)] * layer.states], []
+    x = (*(rng.standard_normal((n, *shape)).astype(np.float32).astype(float) for shape in shapes), *masks)
+    layer.prepare(trees.row_shapes(x), rng, np.float64)
+    randomize(layer, rng)
+    return Case(layer, x, draw(st.booleans()), seed)
 
 
 def sandwiched(case):
@@ -225,11 +254,15 @@ def loss_cases(draw, cls):
 def both_passes(model, x, training=False, seed=0):
     """The outputs, the upstream gradient, and the gradients of the input and parameters, by the open loop."""
     ctx = minidl.Context(training, seed).child(0, model)
-    x = x.astype(model.dtype)
-    x.flags.writeable = False
-    y = model.forward(x, ctx)
-    upstream = np.random.default_rng(seed).standard_normal(y.shape).astype(model.dtype)
-    upstream.flags.writeable = False
+    rng = np.random.default_rng(seed)
+
+    def read_only(array):
+        array = array.astype(model.dtype)
+        array.flags.writeable = False
+        return array
+
+    y = model.forward(trees.mapped(read_only, x), ctx)
+    upstream = trees.mapped(lambda each: read_only(rng.standard_normal(each.shape)), y)
     return y, upstream, [model.backward(upstream, ctx), *(each.grad for each in model.parameters())]
 
 
@@ -250,13 +283,15 @@ def sequence_stacks(draw, *, summarised=False, keeps_steps=False, causal=False, 
     paddings = ["causal"] if causal else ["same", "causal"] if keeps_steps else ["same", "causal", "valid", 0, 1]
     window = {"stride": st.just(1) if keeps_steps else st.integers(1, 3), "padding": st.sampled_from(paddings)}
     four, yes = st.just(4), st.just(True)
+    attention = {"kv_heads": st.sampled_from([None, 1]), "rotary": BY_NAME["rotary"], "bias": st.booleans()}
     kinds = [
         st.builds(minidl.Conv1D, four, small, **window),
         st.builds(minidl.MaxPool1D, st.integers(2, 3), **window),
-        st.builds(minidl.SelfAttention, st.sampled_from([1, 2]), causal=yes if causal else st.booleans()),
+        st.builds(minidl.SelfAttention, st.sampled_from([1, 2]), causal=yes if causal else st.booleans(), **attention),
         st.one_of(st.builds(cls, four, return_sequences=yes, reverse=reverse) for cls in recurrent),
         st.builds(minidl.PositionEmbedding, st.just(20)),
         st.builds(Dense, four) | st.builds(minidl.LayerNorm, eps=st.just(0.1)) | st.builds(Tanh),
+        st.builds(minidl.RMSNorm, eps=st.just(0.1)) | st.builds(minidl.SiLU),
     ]
     if depth < 2:
         inner = sequence_stacks(keeps_steps=True, causal=causal, depth=depth + 1)

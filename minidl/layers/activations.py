@@ -7,7 +7,7 @@ import numpy as np
 from minidl import ops
 from minidl.layers.base import Layer
 from minidl.layers.context import Context
-from minidl.support import Shape, overrides, real
+from minidl.support import Shape, flag, overrides, real
 
 
 class ShapeKeeping(Layer):
@@ -17,12 +17,6 @@ class ShapeKeeping(Layer):
 
     def output_shape(self, input_shape: Shape) -> Shape:
         return super().output_shape(input_shape) if overrides(self, "forward") else input_shape
-
-
-@np.errstate(over="ignore")  # 1 / (1 + inf) is the right answer, 0
-def sigmoid(x: np.ndarray) -> np.ndarray:
-    """The logistic function."""
-    return 1 / (1 + np.exp(-x))
 
 
 def inside(probabilities: np.ndarray) -> np.ndarray:
@@ -42,7 +36,7 @@ class Sigmoid(ShapeKeeping):
 
     # --8<-- [start:sigmoid]
     def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
-        ctx.y = sigmoid(x)
+        ctx.y = ops.sigmoid(x)
         return ctx.y
 
     def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
@@ -135,10 +129,31 @@ class LeakyReLU(ShapeKeeping):
         return grad * ctx.slopes
 
 
+class SiLU(ShapeKeeping):
+    r"""$y = x \, \sigma(x)$ for each element, where $\sigma$ is the sigmoid. It is also called swish.
+
+    Examples:
+        >>> from minidl import Sequential, SiLU
+        >>> Sequential([SiLU()]).predict([[0, 20]]).tolist()
+        [[0.0, 20.0]]
+    """
+
+    def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
+        ctx.gate = ops.sigmoid(x)
+        ctx.y = x * ctx.gate
+        return ctx.y
+
+    def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
+        return grad * (ctx.gate + ctx.y * (1 - ctx.gate))
+
+
 class GELU(ShapeKeeping):
     r"""$y = \frac{x}{2} (1 + \tanh(\sqrt{2 / \pi} \, (x + 0.044715 x^3)))$ for each element.
 
     This is the tanh form, which PyTorch calls `approximate="tanh"`.
+
+    Args:
+        exact: Whether to compute what that approximates, $\frac{x}{2} (1 + \text{erf}(x / \sqrt 2))$, as BERT does.
 
     Examples:
         >>> from minidl import GELU, Sequential
@@ -149,12 +164,21 @@ class GELU(ShapeKeeping):
     # (1 + tanh(u)) / 2 is sigmoid(2u), which is the quicker of the two.
     LINEAR = 2 * math.sqrt(2 / math.pi)
     CUBIC = 0.044715 * LINEAR
+    exact = False
+
+    def __init__(self, *, exact: bool = False) -> None:
+        self.exact = flag("exact", exact)
 
     def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
         ctx.x = near = x.clip(-20, 20)  # the gate is 0 or 1 beyond, and x**3 may overflow
-        ctx.gate = sigmoid(near * (self.LINEAR + self.CUBIC * near * near))
+        if self.exact:
+            ctx.gate = (1 + ops.erf(near * math.sqrt(0.5))) * 0.5
+        else:
+            ctx.gate = ops.sigmoid(near * (self.LINEAR + self.CUBIC * near * near))
         return x * ctx.gate
 
     def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
         x, gate = ctx.x, ctx.gate
+        if self.exact:  # the gate's slope is the normal density
+            return grad * (gate + x * np.exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi)))
         return grad * gate * (1 + x * (1 - gate) * (self.LINEAR + 3 * self.CUBIC * x * x))

@@ -1,4 +1,4 @@
-"""Tables of learned vectors, for tokens and for their positions."""
+"""Tables of learned vectors, for tokens and for their positions, and the way back from vectors to tokens."""
 
 import numpy as np
 
@@ -7,8 +7,8 @@ from minidl.initializers import Initializer, checked
 from minidl.layers.base import Layer
 from minidl.layers.context import Context
 from minidl.layers.parameter import Parameter
-from minidl.layers.steps import AlongSteps, without_padding
-from minidl.support import Shape, real, whole
+from minidl.layers.steps import AlongSteps, positions, without_padding
+from minidl.support import Shape, instance, real, whole
 
 
 class Embedding(Layer):
@@ -61,18 +61,23 @@ class Embedding(Layer):
                 f"{self!r} takes whole numbers from 0 to {self.count - 1}, but got {x[wrong][0]:g}. "
                 "Number the tokens or categories from 0, and make count one more than the largest."
             )
-        if self.padding is not None and self._has_gap(x).any():
-            raise ValueError(
-                f"{self!r} takes padding at the ends of a sequence, but one has {self.padding} between two "
-                "tokens. Move the padding to an end, and give unknown words an index of their own."
-            )
+        if self.padding is not None and _has_gap(x != self.padding).any():
+            raise ValueError(self._about_gaps())
+
+    def _about_gaps(self) -> str:
+        return (
+            f"{self!r} takes padding at the ends of a sequence, but one has {self.padding} between two "
+            "tokens. Move the padding to an end, and give unknown words an index of their own."
+        )
 
     def _is_no_index(self, x: np.ndarray) -> np.ndarray:
         return (x < 0) | (x >= self.count) | (x != np.floor(x))
 
-    def _has_gap(self, x: np.ndarray) -> np.ndarray:
-        is_real = x != self.padding
-        return is_real[..., :1].sum(axis=-1) + (is_real[..., 1:] > is_real[..., :-1]).sum(axis=-1) > 1
+    def _check_across_pieces(self, is_real: np.ndarray, ctx: Context) -> None:
+        """Two steps stand for all the earlier ones: whether any was real, and whether the last was."""
+        is_real = np.concatenate([ctx.state["real"], is_real], axis=1) if ctx.state else is_real
+        ctx.state["real"] = np.concatenate([is_real.max(axis=1, keepdims=True), is_real[:, -1:]], axis=1)
+        _refuse(_has_gap(is_real), f"{self._about_gaps()} To continue prompts, pad them at the start.", ctx)
 
     def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
         if isinstance(x, np.ndarray):
@@ -80,10 +85,12 @@ class Embedding(Layer):
         elif not ctx.was_checked(self, x):  # a recording has no values yet, so it counts the wrong ones for later
             ctx.refuse_later(self._is_no_index(x))
             if self.padding is not None:
-                ctx.refuse_later(self._has_gap(x))
+                ctx.refuse_later(_has_gap(x != self.padding))
         ctx.indices, ctx.is_real = x, None
         if self.padding is not None:
             ctx.real_steps = ctx.is_real = (x != self.padding).astype(self.weights.value.dtype)[..., None]
+            if ctx.room:
+                self._check_across_pieces(ctx.is_real[..., 0], ctx)
         return without_padding(ops.take_rows(self.weights.value, x), ctx.is_real)
 
     def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
@@ -97,6 +104,45 @@ class Embedding(Layer):
                 "Pass x[None] for one sequence, pick one of several with Select, or leave out padding=."
             )
         return (*input_shape, self.size)
+
+
+class Unembed(Layer):
+    r"""$y = x W^\top$, with an `Embedding`'s table: from `(n, ..., size)` to a score for each index, `(n, ..., count)`.
+
+    The table stays one parameter, which learns from both of its uses.
+
+    Examples:
+        >>> from minidl import Embedding, Sequential, Unembed
+        >>> tokens = Embedding(100, 8)
+        >>> [w.shape for w in Sequential([tokens, Unembed(tokens)], input_shape=(5,)).get_weights()]
+        [(100, 8)]
+    """
+
+    rowwise = traceable = stepwise = True
+    fixed_once_built = ("embedding",)
+
+    def __init__(self, embedding: Embedding) -> None:
+        self.embedding: Embedding = instance("embedding", embedding, Embedding)
+
+    def build(self, input_shape: Shape, rng: np.random.Generator) -> None:
+        self.embedding.prepare((1,), rng)
+
+    def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
+        ctx.shape, ctx.x = x.shape, x.reshape(-1, x.shape[-1])
+        return ops.matmul(ctx.x, self.embedding.weights.value.T).reshape(*x.shape[:-1], self.embedding.count)
+
+    def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
+        table, grad = self.embedding.weights, grad.reshape(-1, self.embedding.count)
+        table.grad += ops.matmul(grad.T, ctx.x)
+        return ops.matmul(grad, table.value).reshape(ctx.shape) if ctx.needs_input_grad else grad
+
+    def output_shape(self, input_shape: Shape) -> Shape:
+        if input_shape[-1:] != (self.embedding.size,):
+            raise ValueError(
+                f"{self!r} takes vectors of its table's size, {self.embedding.size}, but the rows have shape "
+                f"{input_shape}. Put Dense({self.embedding.size}) before it."
+            )
+        return (*input_shape[:-1], self.embedding.count)
 
 
 class PositionEmbedding(AlongSteps):
@@ -122,9 +168,14 @@ class PositionEmbedding(AlongSteps):
 
     def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
         self.output_shape(x.shape[1:])
-        if ctx.real_steps is None:
+        if ctx.real_steps is None and not ctx.room:
             return x + self.weights.value[: x.shape[1]]
-        ctx.positions = np.maximum(np.cumsum(ctx.real_steps[:, :, 0], axis=1) - 1, 0)
+        ctx.positions = positions(x, ctx)
+        if ctx.room:
+            advice = "Start again from its last steps, with no state, or train a model with a greater length."
+            too_long = f"{self!r} has positions for {self.length} steps, but the sequence has grown longer. {advice}"
+            _refuse(ctx.positions >= self.length, too_long, ctx)
+            ctx.positions = np.minimum(ctx.positions, self.length - 1)  # a recording runs on before it is refused
         return x + ops.take_rows(self.weights.value, ctx.positions)
 
     def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
@@ -142,3 +193,15 @@ class PositionEmbedding(AlongSteps):
                 f"Cut them, as with x[:, -{self.length}:], or train a model with a greater length."
             )
         return input_shape
+
+
+def _has_gap(is_real: np.ndarray) -> np.ndarray:
+    """Whether each sequence has more than one run of real steps."""
+    return is_real[..., :1].sum(axis=-1) + (is_real[..., 1:] > is_real[..., :-1]).sum(axis=-1) > 1
+
+
+def _refuse(is_wrong: np.ndarray, message: str, ctx: Context) -> None:
+    if not isinstance(is_wrong, np.ndarray):
+        ctx.refuse_later(is_wrong)
+    elif is_wrong.any():
+        raise ValueError(message)

@@ -11,7 +11,7 @@ from minidl.initializers import Initializer, checked
 from minidl.layers.base import Layer
 from minidl.layers.context import Context, is_frozen
 from minidl.layers.parameter import Parameter
-from minidl.support import Shape, real, validation
+from minidl.support import Shape, overrides, real, validation
 
 
 class Counter(Parameter):
@@ -170,6 +170,42 @@ class LayerNorm(Normalization):
         return (grad - through_mean - ctx.standard * through_variance) * ctx.precision
 
 
+class RMSNorm(Layer):
+    r"""$y = \gamma \, x / \sqrt{\text{mean}(x^2) + \epsilon}$ along the last axis: `LayerNorm` with no centring.
+
+    Keeps the shape, `(n, ..., features)`. Its one weight is the scale $\gamma$, and its arguments are as for
+    `BatchNorm`.
+
+    Examples:
+        >>> from minidl import RMSNorm, Sequential
+        >>> Sequential([RMSNorm()]).predict([[0, 0, 0, 300]]).round(3).tolist()
+        [[0.0, 0.0, 0.0, 2.0]]
+    """
+
+    rowwise = traceable = stepwise = True
+
+    def __init__(self, *, eps: float = 1e-6, scale_init: Initializer = "ones", lr_scale: float = 1.0) -> None:
+        self.eps, self.lr_scale = real("eps", eps, positive=True), real("lr_scale", lr_scale)
+        self.scale_init = checked(scale_init)
+
+    def build(self, input_shape: Shape, rng: np.random.Generator) -> None:
+        self.scale = Parameter.drawn(self.scale_init, _features(self, input_shape), rng)
+
+    def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
+        ctx.precision = 1 / np.sqrt(ops.mean_across(x * x) + self.eps)
+        ctx.standard = x * ctx.precision
+        return ctx.standard * self.scale.value
+
+    def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
+        self.scale.grad += ops.feature_sums(grad * ctx.standard)
+        grad = grad * self.scale.value
+        return (grad - ctx.standard * ops.mean_across(grad * ctx.standard)) * ctx.precision
+
+    def output_shape(self, input_shape: Shape) -> Shape:
+        _features(self, input_shape, self.scale)
+        return input_shape
+
+
 class Standardize(Layer):
     r"""$y = (x - \mu) / \sigma$, with each feature's mean and spread learned once and then fixed.
 
@@ -234,6 +270,10 @@ class Standardize(Layer):
 
     def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
         return grad / self.spread.value
+
+    def why_not_causal(self) -> str | None:
+        # Only learning from padded steps keeps it from being `stepwise`.
+        return super().why_not_causal() if overrides(self, "forward", "scaled") else None
 
     def weights_were_set(self) -> None:
         if self.mean.value.any() or (self.spread.value != 1).any():

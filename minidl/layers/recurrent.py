@@ -7,11 +7,12 @@ import numpy as np
 
 from minidl import ops
 from minidl.initializers import Initializer, checked
-from minidl.layers.activations import sigmoid
 from minidl.layers.context import Context
 from minidl.layers.parameter import Parameter
 from minidl.layers.steps import AlongSteps, without_padding
+from minidl.ops import sigmoid
 from minidl.support import Shape, flag, real, whole
+from minidl.support.trees import Tree, is_tree
 
 #: What one step hands to the next: arrays of shape `(n, units)`, of which the first is the output, $h$.
 State = list[Any]
@@ -24,12 +25,14 @@ class Recurrent(AlongSteps):
     #: How many blocks of `units` columns the weights have, and how many arrays the state has.
     blocks: ClassVar[int] = 1
     states: ClassVar[int] = 1
+    return_state = False
 
     def __init__(
         self,
         units: int,
         *,
         return_sequences: bool = False,
+        return_state: bool = False,
         reverse: bool = False,
         weight_init: Initializer = "glorot_uniform",
         recurrent_init: Initializer = "orthogonal",
@@ -37,6 +40,7 @@ class Recurrent(AlongSteps):
     ) -> None:
         self.units = whole("units", units)
         self.return_sequences, self.reverse = flag("return_sequences", return_sequences), flag("reverse", reverse)
+        self.return_state = flag("return_state", return_state)
         self.weight_init, self.recurrent_init = checked(weight_init), checked(recurrent_init)
         self.lr_scale = real("lr_scale", lr_scale)
 
@@ -45,19 +49,22 @@ class Recurrent(AlongSteps):
         if len(args) > 1:
             raise ValueError(f"{cls.__name__} finds its inputs from the data: write {cls.__name__}({args[1]}).")
 
-    def build(self, input_shape: Shape, rng: np.random.Generator) -> None:
-        features, width = self.steps_and_features(input_shape)[1], self.blocks * self.units
+    def build(self, input_shape: Tree, rng: np.random.Generator) -> None:
+        features, width = self.steps_and_features(self._sequence_in(input_shape))[1], self.blocks * self.units
         self.weights = Parameter.drawn(self.weight_init, (features, width), rng)
         self.recurrent_weights = Parameter.drawn(self.recurrent_init, (self.units, width), rng)
         self.bias = self.new_bias(width, rng)
 
     # --8<-- [start:forward]
-    def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
+    def forward(self, x: Tree, ctx: Context) -> Tree:
+        x, *given = x if isinstance(x, tuple) else [x]
         n, steps, features = x.shape
         ctx.x = x.swapaxes(0, 1).reshape(-1, features)  # time first, so that the rows of a step lie together
         from_x = (ops.matmul(ctx.x, self.weights.value) + self.input_bias()).reshape(steps, n, -1)
-        real, ctx.saved, outputs = ctx.real_steps, {}, {}
-        state = [np.zeros_like(from_x, shape=(n, self.units))] * self.states
+        real, ctx.saved, ctx.was_given_state, outputs = ctx.real_steps, {}, bool(given), {}
+        state = given or [np.zeros_like(from_x, shape=(n, self.units))] * self.states
+        if ctx.room and ctx.state:  # in `advance`, go on from the last piece
+            state = [ctx.state[f"state {i}"] for i in range(self.states)]
         for t in self.times(steps):
             new, saved = self.step(from_x[t], state[0] @ self.recurrent_weights.value, state)
             if ctx.needs_backward:
@@ -65,20 +72,24 @@ class Recurrent(AlongSteps):
             state = _if_real(real, t, new, state)
             if self.return_sequences:
                 outputs[t] = state[0]
+        if ctx.room:
+            ctx.state.update({f"state {i}": each for i, each in enumerate(state)})
+        y = state[0]
         if self.return_sequences:
-            return without_padding(np.stack([outputs[t] for t in range(steps)], axis=1), real)
-        return state[0]
+            y = without_padding(np.stack([outputs[t] for t in range(steps)], axis=1), real)
+        return (y, *state) if self.return_state else y
 
     # --8<-- [end:forward]
 
     # --8<-- [start:backward]
-    def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
+    def backward(self, grad: Tree, ctx: Context) -> Tree:
+        grad, *last_grads = grad if self.return_state else [grad]
         n, steps, real = len(grad), len(ctx.saved), ctx.real_steps
         zeros = [np.zeros_like(grad, shape=(n, self.units))] * self.states
         if self.return_sequences:
-            grad, grads = without_padding(grad, real), zeros
+            grad, grads = without_padding(grad, real), last_grads or zeros
         else:
-            grads = [grad, *zeros[1:]]
+            grads = [grad + last_grads[0], *last_grads[1:]] if last_grads else [grad, *zeros[1:]]
         back, x_parts, h_parts = self.recurrent_weights.value.T.copy(), {}, {}
         for t in reversed(self.times(steps)):
             if self.return_sequences:  # h went to the next layer as well as to the next step
@@ -97,7 +108,8 @@ class Recurrent(AlongSteps):
         self.bias.grad += self.bias_grad(from_x_grad, from_h_grad)
         if not ctx.needs_input_grad:
             return grad
-        return ops.matmul(from_x_grad, self.weights.value.T).reshape(steps, n, -1).swapaxes(0, 1)
+        x_grad = ops.matmul(from_x_grad, self.weights.value.T).reshape(steps, n, -1).swapaxes(0, 1)
+        return (x_grad, *grads) if ctx.was_given_state else x_grad
 
     # --8<-- [end:backward]
 
@@ -136,9 +148,28 @@ class Recurrent(AlongSteps):
     def inner_values(self, steps: int, features: int) -> int:
         return 2 * steps * self.blocks * self.units
 
-    def output_shape(self, input_shape: Shape) -> Shape:
-        steps, _ = self.steps_and_features(input_shape, len(self.weights.value))
-        return (steps, self.units) if self.return_sequences else (self.units,)
+    def why_not_causal(self) -> str | None:
+        if self.reverse:
+            return "it reads from the last step to the first"
+        if self.return_state or not self.return_sequences:
+            return "it gives its state after the last step: it needs return_sequences=True and no return_state"
+        return super().why_not_causal()
+
+    def output_shape(self, input_shape: Tree) -> Tree:
+        steps, _ = self.steps_and_features(self._sequence_in(input_shape), len(self.weights.value))
+        shape = (steps, self.units) if self.return_sequences else (self.units,)
+        return (shape, *[(self.units,)] * self.states) if self.return_state else shape
+
+    def _sequence_in(self, input_shape: Tree) -> Shape:
+        """The shape of `x`, provided that any state beside it fits."""
+        if not is_tree(input_shape):
+            return input_shape
+        if type(input_shape) is not tuple or input_shape[1:] != ((self.units,),) * self.states:
+            raise ValueError(
+                f"{self!r} takes x, or a tuple (x, {', '.join('hc'[: self.states])}) with a starting state of shape "
+                f"(n, {self.units}), but the rows have shapes {input_shape}."
+            )
+        return input_shape[0]
 
 
 def _if_real(real_steps: np.ndarray | None, t: int, these: State, others: State) -> State:
@@ -154,7 +185,7 @@ def _without_specks(grad: np.ndarray) -> np.ndarray:
 
 
 class RNN(Recurrent):
-    r"""$h_t = \tanh(x_t W + h_{t-1} U + b)$, starting from $h = 0$.
+    r"""$h_t = \tanh(x_t W + h_{t-1} U + b)$, starting from $h = 0$, or from the `h` of an input `(x, h)`.
 
     Takes `(n, steps, features)` to the last $h$, `(n, units)`. The weights are $W$ of shape `(features, units)`,
     $U$ of shape `(units, units)`, and $b$.
@@ -162,6 +193,7 @@ class RNN(Recurrent):
     Args:
         units: The size of $h$.
         return_sequences: Whether to give $h$ at every step, `(n, steps, units)`.
+        return_state: Whether to give a tuple, `(outputs, h)`, with the $h$ after the last step that is read.
         reverse: Whether to read from the last step to the first. The outputs stay in the input's order.
         weight_init: The [initializer][minidl.initializers] of $W$.
         recurrent_init: The initializer of $U$.
@@ -234,7 +266,7 @@ class LSTM(Recurrent):
 
     $x_t W + h_{t-1} U + b$ is cut into four blocks, which give $i$, $f$, $g$ and $o$: $g$ through $\tanh$, and
     the gates through a sigmoid. The bias of $f$ starts at 1, so that the layer starts by remembering. The
-    arguments and shapes are those of `RNN`.
+    arguments and shapes are those of `RNN`, but the state is two arrays: `(x, h, c)` and `(outputs, h, c)`.
 
     Examples:
         >>> from minidl import LSTM, Sequential

@@ -7,7 +7,9 @@ padding. Containers hand it from layer to layer, and a layer that changes the st
 import numpy as np
 
 from minidl.layers.base import Layer
+from minidl.layers.context import Context
 from minidl.support import Shape
+from minidl.support.trees import is_tree
 
 
 class AlongSteps(Layer):
@@ -24,7 +26,7 @@ class AlongSteps(Layer):
 
     def steps_and_features(self, input_shape: Shape, built_for: int | None = None) -> Shape:
         """`input_shape`, provided that it is a sequence's, with as many features as the weights were built for."""
-        if len(input_shape) != 2:
+        if is_tree(input_shape) or len(input_shape) != 2:
             raise ValueError(
                 f"{type(self).__name__} takes sequences of shape (n, steps, features), but each row has shape "
                 f"{input_shape}. Pass x[..., None] for one feature or x[None] for one sequence. Token ids need an "
@@ -36,6 +38,18 @@ class AlongSteps(Layer):
                 "Sequences are (n, steps, features), with the features last."
             )
         return input_shape
+
+
+def positions(x: np.ndarray, ctx: Context) -> np.ndarray:
+    """Each step's place among the real steps of its sequence, pieces before this one included: `(n or 1, steps)`."""
+    if ctx.real_steps is None:
+        counts = np.arange(1, x.shape[1] + 1, dtype=x.dtype)[None]
+    else:
+        counts = np.cumsum(ctx.real_steps[:, :, 0], axis=1)
+    if ctx.room:
+        counts = counts + (ctx.state["steps"] if "steps" in ctx.state else np.zeros_like(x, shape=(len(x), 1)))
+        ctx.state["steps"] = counts[:, -1:]
+    return np.maximum(counts - 1, 0)
 
 
 def without_padding(x: np.ndarray, real_steps: np.ndarray | None) -> np.ndarray:

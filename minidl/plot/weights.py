@@ -35,7 +35,7 @@ def first_layer_weights(model: Sequential, count: int = 64, *, ax: Place = None)
     if (first := next(_weighted(model.layers, rows, rows), None)) is None:
         raise ValueError(f"There are no weights to draw: {model!r} has no Dense or Conv2D.")
     layer, seen = first
-    total = layer.bias.value.size
+    total = layer.weights.value.shape[-1]
     units = np.moveaxis(layer.weights.value, -1, 0)[: whole("count", count)]
     is_table = len(seen) == 1 and (model._minidl.seen.columns is not None or seen != rows)
     shape: Shape | None

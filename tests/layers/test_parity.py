@@ -6,7 +6,19 @@ import numpy as np
 import pytest
 from hypothesis import given, reject, settings
 from hypothesis import strategies as st
-from strategies import LAYERS, LOSSES, assert_close, both_passes, cases_of, in_float32, loss_cases, public, sandwiched
+from strategies import (
+    LAYERS,
+    LOSSES,
+    TAKE_TUPLES,
+    assert_close,
+    both_passes,
+    cases_of,
+    in_float32,
+    loss_cases,
+    public,
+    sandwiched,
+    tuple_cases,
+)
 
 import minidl
 from minidl import (
@@ -26,6 +38,7 @@ from minidl import (
     StepDecay,
     Tanh,
 )
+from minidl.support import trees
 
 torch = pytest.importorskip("torch")
 F, schedulers = torch.nn.functional, torch.optim.lr_scheduler
@@ -43,7 +56,7 @@ class Twin:
         layer = self.model if layer is None else layer
         self.frozen = frozen or layer.lr_scale == 0
         own = [self.tensors[part] for _, part in layer.parts() if isinstance(part, minidl.Parameter)]
-        return getattr(self, type(layer).__name__)(torch.as_tensor(x), layer, *own)
+        return getattr(self, type(layer).__name__)(trees.mapped(torch.as_tensor, x), layer, *own)
 
     def in_turn(self, x, layers, frozen):
         for inner in layers:
@@ -74,8 +87,11 @@ class Twin:
         names = ["weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0"]
         theirs = [torch.cat([a.chunk(len(order))[i] for i in order]) for a in (weights.T, recurrent_weights.T, *biases)]
         module, given = kind(len(weights), layer.units, batch_first=True), dict(zip(names, theirs, strict=True))
-        y, _ = torch.func.functional_call(module, given, x.flip(1) if layer.reverse else x)
-        return y[:, -1] if not layer.return_sequences else y.flip(1) if layer.reverse else y
+        x, *start = x if isinstance(x, tuple) else [x]
+        start = None if not start else start[0][None] if len(start) == 1 else tuple(each[None] for each in start)
+        y, last = torch.func.functional_call(module, given, (x.flip(1) if layer.reverse else x, start))
+        y = y[:, -1] if not layer.return_sequences else y.flip(1) if layer.reverse else y
+        return (y, *(each[0] for each in trees.leaves(last))) if layer.return_state else y
 
     def RNN(self, x, layer, weights, recurrent_weights, bias):
         return self.recurrent(torch.nn.RNN, x, layer, weights, recurrent_weights, [bias, 0 * bias], [0])
@@ -86,24 +102,51 @@ class Twin:
     def LSTM(self, x, layer, weights, recurrent_weights, bias):
         return self.recurrent(torch.nn.LSTM, x, layer, weights, recurrent_weights, [bias, 0 * bias], [0, 1, 2, 3])
 
-    def SelfAttention(self, x, layer, weights, bias, output_weights, output_bias):
-        n, steps, d = x.shape
-        module = torch.nn.MultiheadAttention(d, layer.heads, batch_first=True)
-        given = {"in_proj_weight": weights.T, "in_proj_bias": bias}
-        given |= {"out_proj.weight": output_weights.T, "out_proj.bias": output_bias}
-        later = torch.ones(steps, steps, dtype=bool).triu(1) if layer.causal else None
-        options = {"attn_mask": later, "average_attn_weights": False}
-        y, attention = torch.func.functional_call(module, given, (x, x, x), options)
-        if not (self.training and layer.dropout):
-            return y
-        values = (x @ weights + bias)[..., 2 * d :].reshape(n, steps, layer.heads, -1)
-        mixed = torch.einsum("nhqk,nkhd->nqhd", self.Dropout(attention, minidl.Dropout(layer.dropout)), values)
-        return mixed.flatten(2) @ output_weights + output_bias
+    def linear(self, x, layer, prefix=""):
+        bias = getattr(layer, prefix + "bias")
+        return F.linear(x, self.tensors[getattr(layer, prefix + "weights")].T, bias and self.tensors[bias])
+
+    def attention(self, layer, q, k, v, **options):
+        if self.training and layer.dropout:  # with the identity for values, PyTorch gives its attention weights
+            identity = torch.eye(k.shape[2], dtype=k.dtype).expand(*k.shape[:3], -1)
+            weights = F.scaled_dot_product_attention(q, k, identity, enable_gqa=True, **options)
+            mixed = self.Dropout(weights, minidl.Dropout(layer.dropout)) @ v.repeat_interleave(
+                len(q[0]) // len(v[0]), 1
+            )
+        else:
+            mixed = F.scaled_dot_product_attention(q, k, v, enable_gqa=True, **options)
+        return self.linear(mixed.transpose(1, 2).flatten(2), layer, "output_")
+
+    def SelfAttention(self, x, layer, *_):
+        size, kv_heads = x.shape[2] // layer.heads, layer.kv_heads or layer.heads
+        q, k, v = by_head(self.linear(x, layer), size).split([layer.heads, kv_heads, kv_heads], 1)
+        if layer.rotary:  # as a product of complex numbers
+            speeds = layer.rotary ** -(torch.arange(0, size, 2).double() / size)
+            turns = torch.exp(1j * torch.arange(x.shape[1]).double().outer(speeds))
+            q, k = (torch.complex(*each.chunk(2, -1)) * turns for each in (q, k))
+            q, k = (torch.cat([each.real, each.imag], -1) for each in (q, k))
+        return self.attention(layer, q, k, v, is_causal=layer.causal)
+
+    def CrossAttention(self, inputs, layer, *_):
+        x, memory, *real = inputs
+        size = x.shape[2] // layer.heads
+        k, v = by_head(self.linear(memory, layer, "memory_"), size).chunk(2, 1)
+        mask = real[0][:, None, None] > 0 if real else None
+        return self.attention(layer, by_head(self.linear(x, layer), size), k, v, attn_mask=mask)
+
+    def Unembed(self, x, layer):
+        return F.linear(x, self.tensors[layer.embedding.weights])
+
+    def RMSNorm(self, x, layer, scale):
+        return F.rms_norm(x, x.shape[-1:], scale, layer.eps)
+
+    def SiLU(self, x, layer):
+        return F.silu(x)
 
     def PositionEmbedding(self, x, layer, weights):
         return x + F.embedding(torch.arange(x.shape[1]), weights)
 
-    def Conv1D(self, x, layer, weights, bias):
+    def Conv1D(self, x, layer, weights, bias=None):
         x = F.pad(x.mT, margins(x.shape[1], layer.kernel_size, layer.stride, layer.padding))
         return F.conv1d(x, weights.permute(2, 1, 0), bias, layer.stride).mT
 
@@ -114,7 +157,7 @@ class Twin:
     def GlobalAvgPool1D(self, x, layer):
         return F.adaptive_avg_pool1d(x.mT, 1).flatten(1)
 
-    def ConvTranspose2D(self, x, layer, weights, bias):
+    def ConvTranspose2D(self, x, layer, weights, bias=None):
         x, weights = x.movedim(-1, 1), pytorch_kernel(weights)
         if not isinstance(layer.padding, str):
             return F.conv_transpose2d(x, weights, bias, layer.stride, layer.padding).movedim(1, -1)
@@ -122,7 +165,9 @@ class Twin:
         for size, stride in zip(layer.size, layer.stride, strict=True):
             overlap = max(size - stride, 0) * (layer.padding == "same")
             edges = [-(overlap // 2), max(stride - size, 0) - (overlap - overlap // 2), *edges]
-        return F.pad(F.conv_transpose2d(x, weights, None, layer.stride), edges).movedim(1, -1) + bias
+        return F.pad(F.conv_transpose2d(x, weights, None, layer.stride), edges).movedim(1, -1) + (
+            0 if bias is None else bias
+        )
 
     def Upsample2D(self, x, layer):
         return F.interpolate(x.movedim(-1, 1), scale_factor=layer.size).movedim(1, -1)
@@ -133,10 +178,10 @@ class Twin:
         draws = self.ctx.uniform((len(x),))
         return torch.stack([image.flip(1) if draw < 0.5 else image for image, draw in zip(x, draws, strict=True)])
 
-    def Dense(self, x, layer, weights, bias):
+    def Dense(self, x, layer, weights, bias=None):
         return F.linear(x, weights.T, bias)
 
-    def Conv2D(self, x, layer, weights, bias):
+    def Conv2D(self, x, layer, weights, bias=None):
         return F.conv2d(padded(x, layer), pytorch_kernel(weights), bias, layer.stride).movedim(1, -1)
 
     def MaxPool2D(self, x, layer):
@@ -199,7 +244,11 @@ class Twin:
         return F.leaky_relu(x, layer.slope)
 
     def GELU(self, x, layer):
-        return F.gelu(x, approximate="tanh")
+        return F.gelu(x, approximate="none" if layer.exact else "tanh")
+
+
+def by_head(x, size):
+    return x.unflatten(2, (-1, size)).transpose(1, 2)
 
 
 def pytorch_kernel(weights):
@@ -264,6 +313,20 @@ def test_layer_in_float64(cls, data):
     theirs = twin(x)
     expected = gradients((theirs * torch.tensor(upstream)).sum(), [x, *twin.parameters])
     assert_close([y, *grads], [*arrays([theirs]), *expected], 1e-11)
+
+
+@pytest.mark.parametrize("cls", TAKE_TUPLES)
+@settings(max_examples=20)
+@given(data=st.data())
+def test_layer_of_several_arrays(cls, data):
+    case = data.draw(tuple_cases(cls))
+    twin = Twin(case.model, case.training, case.seed)
+    x = tuple(torch.tensor(each, requires_grad=True) for each in case.x)
+    y, upstream, (x_grads, *grads) = both_passes(case.model, case.x, case.training, case.seed)
+    theirs = trees.leaves(twin(x))
+    total = sum((each * torch.tensor(grad)).sum() for each, grad in zip(theirs, trees.leaves(upstream), strict=True))
+    expected = [*arrays(theirs), *gradients(total, [*x, *twin.parameters])]
+    assert_close([*trees.leaves(y), *x_grads, *grads], expected, 1e-11)
 
 
 @pytest.mark.parametrize("cls", LAYERS)
