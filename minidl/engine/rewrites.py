@@ -129,7 +129,7 @@ def crop_unread_pixels(layers: list[Layer], input_shape: Shape) -> None:
     if len(windows) > 1:
         height, width = shape[:2]
         for layer in reversed(windows):
-            height = (height - 1) * layer.stride[0] + layer.size[0]
-            width = (width - 1) * layer.stride[1] + layer.size[1]
+            (tall, down, _), (wide, across, _) = layer.windows()
+            height, width = (height - 1) * down + tall, (width - 1) * across + wide
         if (height, width) != input_shape[:2]:
             layers.insert(0, _Crop((height, width)))

@@ -1,20 +1,76 @@
 """Convolution of images and of sequences, and its transpose."""
 
+from typing import Any, ClassVar
+
 import numpy as np
 
 from minidl import ops
 from minidl.initializers import Initializer, checked
+from minidl.layers.biases import Biased
 from minidl.layers.context import Context
 from minidl.layers.parameter import Parameter
 from minidl.layers.steps import without_padding
-from minidl.layers.windows import Windowed, Windowed1D, check_images
-from minidl.support import Pair, Shape, pair, real, whole
+from minidl.layers.windows import Windowed, Windowed1D, check_images, span
+from minidl.ops import taps
+from minidl.support import Pair, Shape, flag, pair, real, whole
 
 
-class Filters2D(Windowed):
+class Convolution(Biased):
+    """The mathematics of `Conv2D` and `Conv1D`, on images that have their margins already."""
+
+    fixed_once_built: ClassVar[tuple[str, ...]] = ("filters", "kernel_size", "groups")
+    filters: int
+    groups = 1
+    weight_init: Initializer
+    bias_init: Initializer
+
+    def _split_into(self, groups: int) -> None:
+        """Check and keep the number of groups."""
+        self.groups = whole("groups", groups)
+        if self.filters % self.groups:
+            raise ValueError(f"groups must divide filters, {self.filters}, but it is {groups}.")
+
+    def _draw_weights(self, size: Shape, channels: int, rng: np.random.Generator) -> None:
+        """Make the parameters, for input with this many channels."""
+        if channels % self.groups:
+            raise ValueError(f"{self!r} cannot split the {channels} channels of its input into {self.groups} groups.")
+        self.weights = Parameter.drawn(self.weight_init, (*size, channels // self.groups, self.filters), rng)
+        if self.has_bias:
+            self.bias = Parameter.drawn(self.bias_init, (self.filters,), rng)
+
+    # --8<-- [start:conv]
+    def _convolve(self, images: np.ndarray, kernel: np.ndarray, stride: Pair, dilation: Pair, ctx: Context) -> Any:
+        ctx.padded_shape, ctx.kernel, ctx.stride, ctx.dilation = images.shape, kernel, stride, dilation
+        ctx.by_taps = self.groups > 1 or dilation != (1, 1)
+        if ctx.by_taps:
+            y, ctx.saved = taps.convolve(images, kernel, stride, dilation)
+            return y + self.bias.value if self.has_bias else y
+        bias = self.bias.value if self.has_bias else np.zeros(self.filters, kernel.dtype)
+        y, ctx.saved = ops.conv2d(images, kernel, bias, stride)
+        return y
+
+    def _add_weight_grads(self, grad: np.ndarray, ctx: Context) -> None:
+        if ctx.by_taps:
+            kernel_grad = taps.kernel_grad(ctx.saved, grad, ctx.kernel.shape, ctx.stride, ctx.dilation)
+            bias_grad = ops.feature_sums(grad)
+        else:
+            kernel_grad, bias_grad = ops.conv2d_weight_grads(ctx.saved, grad, ctx.kernel.shape, ctx.stride)
+        self.weights.grad += kernel_grad.reshape(self.weights.grad.shape)
+        if self.has_bias:
+            self.bias.grad += bias_grad
+
+    def _images_grad(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
+        if ctx.by_taps:
+            return taps.input_grad(grad, ctx.kernel, ctx.padded_shape, ctx.stride, ctx.dilation)
+        return ops.conv2d_input_grad(grad, ctx.kernel, ctx.padded_shape, ctx.stride)
+
+    # --8<-- [end:conv]
+
+
+class Filters2D(Windowed, Biased):
     """The settings of a convolution and of its transpose."""
 
-    fixed_once_built = ("filters", "kernel_size")
+    fixed_once_built: ClassVar[tuple[str, ...]] = ("filters", "kernel_size")
 
     def __init__(
         self,
@@ -23,11 +79,12 @@ class Filters2D(Windowed):
         *,
         stride: int | Pair = 1,
         padding: str | int | Pair = "valid",
+        bias: bool = True,
         weight_init: Initializer = "glorot_uniform",
         bias_init: Initializer = "zeros",
         lr_scale: float = 1.0,
     ) -> None:
-        self.filters = whole("filters", filters)
+        self.filters, self.has_bias = whole("filters", filters), flag("bias", bias)
         super().__init__(pair("kernel_size", kernel_size), stride, padding)
         self.weight_init, self.bias_init = checked(weight_init), checked(bias_init)
         self.lr_scale = real("lr_scale", lr_scale)
@@ -41,11 +98,11 @@ class Filters2D(Windowed):
         self.size = size
 
 
-class Conv2D(Filters2D):
+class Conv2D(Convolution, Filters2D):
     r"""$y_{i,j,f} = b_f + \sum_{u,v,c} x_{si+u,\,sj+v,\,c} \, W_{u,v,c,f}$ for stride $s$.
 
     Takes `(n, height, width, channels)` to `(n, rows, columns, filters)`, with `weights` of shape
-    `(kh, kw, channels, filters)`.
+    `(kh, kw, channels / groups, filters)`.
 
     Args:
         filters: The number of output channels.
@@ -54,6 +111,10 @@ class Conv2D(Filters2D):
         padding: `"valid"` uses only windows that fit. `"same"` pads with zeros, as Keras does, so that
             there are `ceil(height / stride)` rows. A number, or `(rows, columns)`, pads each side with that many
             zeros, as PyTorch does.
+        dilation: How far apart the pixels of a window are: one number, or `(down, across)`.
+        groups: Cuts the channels and the filters into this many runs. Each run of filters reads only its own run
+            of channels. With as many groups as channels, the convolution is *depthwise*.
+        bias: Whether there is a $b$.
 
     Examples:
         >>> from minidl import Conv2D, Sequential
@@ -61,32 +122,41 @@ class Conv2D(Filters2D):
         (24, 24, 6)
     """
 
-    def build(self, input_shape: Shape, rng: np.random.Generator) -> None:
-        channels = super().output_shape(input_shape)[2]
-        self.weights = Parameter.drawn(self.weight_init, (*self.size, channels, self.filters), rng)
-        self.bias = Parameter.drawn(self.bias_init, (self.filters,), rng)
+    def __init__(
+        self,
+        filters: int,
+        kernel_size: int | Pair,
+        *,
+        stride: int | Pair = 1,
+        padding: str | int | Pair = "valid",
+        dilation: int | Pair = 1,
+        groups: int = 1,
+        bias: bool = True,
+        weight_init: Initializer = "glorot_uniform",
+        bias_init: Initializer = "zeros",
+        lr_scale: float = 1.0,
+    ) -> None:
+        super().__init__(
+            filters, kernel_size, stride=stride, padding=padding, bias=bias,
+            weight_init=weight_init, bias_init=bias_init, lr_scale=lr_scale,
+        )  # fmt: skip
+        self.dilation = pair("dilation", dilation)
+        self._split_into(groups)
 
-    # --8<-- [start:conv]
+    def build(self, input_shape: Shape, rng: np.random.Generator) -> None:
+        self._draw_weights(self.size, super().output_shape(input_shape)[2], rng)
+
     def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
-        padded = self.padded(x)
-        ctx.shape, ctx.padded_shape = x.shape, padded.shape
-        y, ctx.saved = ops.conv2d(padded, self.weights.value, self.bias.value, self.stride)
-        return y
+        ctx.shape = x.shape
+        return self._convolve(self.padded(x), self.weights.value, self.stride, self.dilation, ctx)
 
     def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
-        weights = self.weights.value
-        weights_grad, bias_grad = ops.conv2d_weight_grads(ctx.saved, grad, weights.shape, self.stride)
-        self.weights.grad += weights_grad
-        self.bias.grad += bias_grad
-        if not ctx.needs_input_grad:
-            return grad
-        return self.cropped(ops.conv2d_input_grad(grad, weights, ctx.padded_shape, self.stride), ctx.shape)
-
-    # --8<-- [end:conv]
+        self._add_weight_grads(grad, ctx)
+        return self.cropped(self._images_grad(grad, ctx), ctx.shape) if ctx.needs_input_grad else grad
 
     def output_shape(self, input_shape: Shape) -> Shape:
         rows, columns, channels = super().output_shape(input_shape)
-        _check_channels(self, self.weights.value.shape[2], channels)
+        _check_channels(self, self.weights.value.shape[2] * self.groups, channels)
         return rows, columns, self.filters
 
 
@@ -106,21 +176,23 @@ class ConvTranspose2D(Filters2D):
     def build(self, input_shape: Shape, rng: np.random.Generator) -> None:
         check_images(self, input_shape)
         self.weights = Parameter.drawn(self.weight_init, (*self.size, self.filters, input_shape[2]), rng)
-        self.bias = Parameter.drawn(self.bias_init, (self.filters,), rng)
+        if self.has_bias:
+            self.bias = Parameter.drawn(self.bias_init, (self.filters,), rng)
 
     # --8<-- [start:transpose]
     def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
         ctx.x, shape = x, (len(x), *self.output_shape(x.shape[1:]))
         rows, columns = self.margins(shape[1:])
         padded_shape = len(x), shape[1] + sum(rows), shape[2] + sum(columns), self.filters
-        y = ops.conv2d_input_grad(x, self.weights.value, padded_shape, self.stride)
-        return self.cropped(y, shape) + self.bias.value
+        y = self.cropped(ops.conv2d_input_grad(x, self.weights.value, padded_shape, self.stride), shape)
+        return y + self.bias.value if self.has_bias else y
 
     def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
         weights, no_bias = self.weights.value, np.zeros_like(grad, shape=ctx.x.shape[3:])
         x_grad, saved = ops.conv2d(self.padded(grad), weights, no_bias, self.stride)
         self.weights.grad += ops.conv2d_weight_grads(saved, ctx.x, weights.shape, self.stride)[0]
-        self.bias.grad += ops.feature_sums(grad)
+        if self.has_bias:
+            self.bias.grad += ops.feature_sums(grad)
         return x_grad
 
     # --8<-- [end:transpose]
@@ -140,12 +212,12 @@ class ConvTranspose2D(Filters2D):
         return (*sizes, self.filters)
 
 
-class Conv1D(Windowed1D):
+class Conv1D(Convolution, Windowed1D):
     r"""$y_{t,f} = b_f + \sum_{u,c} x_{st+u,\,c} \, W_{u,c,f}$ for stride $s$.
 
-    Takes `(n, steps, features)` to `(n, windows, filters)`, with `weights` of shape `(kernel_size, features,
-    filters)`. The arguments are those of `Conv2D`, and `padding` may also be `"causal"`: zeros go before the
-    sequence only, so that no output depends on a later step.
+    Takes `(n, steps, features)` to `(n, windows, filters)`, with `weights` of shape `(kernel_size, features /
+    groups, filters)`. The arguments are those of `Conv2D`, and `padding` may also be `"causal"`: zeros go before the
+    sequence only, so that no output depends on a later step. With a stride of 1, `advance` can then run it in pieces.
 
     Examples:
         >>> from minidl import Conv1D, Sequential
@@ -153,7 +225,7 @@ class Conv1D(Windowed1D):
         (96, 16)
     """
 
-    fixed_once_built = ("filters", "kernel_size")
+    dilation = 1
 
     def __init__(
         self,
@@ -162,40 +234,37 @@ class Conv1D(Windowed1D):
         *,
         stride: int = 1,
         padding: str | int = "valid",
+        dilation: int = 1,
+        groups: int = 1,
+        bias: bool = True,
         weight_init: Initializer = "glorot_uniform",
         bias_init: Initializer = "zeros",
         lr_scale: float = 1.0,
     ) -> None:
         super().__init__(stride, padding)
         self.filters, self.kernel_size = whole("filters", filters), whole("kernel_size", kernel_size)
+        self.dilation, self.has_bias = whole("dilation", dilation), flag("bias", bias)
+        self._split_into(groups)
         self.weight_init, self.bias_init = checked(weight_init), checked(bias_init)
         self.lr_scale = real("lr_scale", lr_scale)
 
     def window(self) -> tuple[int, int, str | int]:
-        return self.kernel_size, self.stride, self.padding
+        return span(self.kernel_size, self.dilation), self.stride, self.padding
 
     def build(self, input_shape: Shape, rng: np.random.Generator) -> None:
-        features = super().output_shape(input_shape)[1]
-        self.weights = Parameter.drawn(self.weight_init, (self.kernel_size, features, self.filters), rng)
-        self.bias = Parameter.drawn(self.bias_init, (self.filters,), rng)
+        self._draw_weights((self.kernel_size,), super().output_shape(input_shape)[1], rng)
 
     def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
-        images = self.as_images(x, ctx)
-        ctx.images_shape = images.shape
-        y, ctx.saved = ops.conv2d(images, self.weights.value[None], self.bias.value, (1, self.stride))
+        y = self._convolve(self.as_images(x, ctx), self.weights.value[None], (1, self.stride), (1, self.dilation), ctx)
         return without_padding(y[:, 0], ctx.real_steps)
 
     def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
-        grad, weights = without_padding(grad, ctx.real_steps)[:, None], self.weights.value[None]
-        weights_grad, bias_grad = ops.conv2d_weight_grads(ctx.saved, grad, weights.shape, (1, self.stride))
-        self.weights.grad += weights_grad[0]
-        self.bias.grad += bias_grad
-        if not ctx.needs_input_grad:
-            return grad
-        return self.as_sequences(ops.conv2d_input_grad(grad, weights, ctx.images_shape, (1, self.stride)), ctx)
+        grad = without_padding(grad, ctx.real_steps)[:, None]
+        self._add_weight_grads(grad, ctx)
+        return self.as_sequences(self._images_grad(grad, ctx), ctx) if ctx.needs_input_grad else grad
 
     def output_shape(self, input_shape: Shape) -> Shape:
-        self.steps_and_features(input_shape, self.weights.value.shape[1])
+        self.steps_and_features(input_shape, self.weights.value.shape[1] * self.groups)
         return super().output_shape(input_shape)[0], self.filters
 
 

@@ -172,5 +172,8 @@ class GlobalAvgPool1D(AlongSteps):
         shares[...] = (grad / ctx.count)[:, None]
         return without_padding(shares, ctx.real_steps)
 
+    def why_not_causal(self) -> str | None:
+        return "it sums up the whole sequence"
+
     def output_shape(self, input_shape: Shape) -> Shape:
         return self.steps_and_features(input_shape)[1:]

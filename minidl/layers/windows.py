@@ -22,6 +22,11 @@ def margins(length: Any, size: int, stride: int, padding: str | int) -> tuple[An
     return {"valid": (0, 0), "causal": (size - 1, 0)}[padding] if isinstance(padding, str) else (padding, padding)
 
 
+def span(size: int, dilation: int) -> int:
+    """How many values a window reaches over, if it reads `size` of them that are `dilation` apart."""
+    return (size - 1) * dilation + 1
+
+
 def window_count(length: Any, size: int, stride: int, padding: str | int) -> Any:
     """How many windows fit. It is below 1 if none does."""
     return (length + sum(margins(length, size, stride, padding)) - size) // stride + 1
@@ -65,14 +70,16 @@ class Sliding(Layer):
 class Windowed(Sliding):
     """The geometry of a window that slides over images."""
 
+    dilation: Pair = (1, 1)
+
     def __init__(self, size: Pair, stride: int | Pair, padding: str | int | Pair) -> None:
         self.size, self.stride = size, pair("stride", stride)
         self.padding = _checked_padding(padding, ("valid", "same"), axes=2)
 
     def windows(self) -> list[tuple[int, int, Any]]:
-        """The size, stride and padding down the images, and those across them."""
+        """The span, stride and padding down the images, and those across them."""
         paddings = self.padding if isinstance(self.padding, tuple) else (self.padding,) * 2
-        return list(zip(self.size, self.stride, paddings, strict=True))
+        return list(zip(map(span, self.size, self.dilation, strict=True), self.stride, paddings, strict=True))
 
     def margins(self, input_shape: Shape) -> Margins:
         """The padding, `((top, bottom), (left, right))`."""
@@ -106,13 +113,15 @@ class Windowed1D(Sliding, AlongSteps):
         self.padding = _checked_padding(padding, ("valid", "same", "causal"), axes=1)
 
     def window(self) -> tuple[int, int, str | int]:
-        """The size, stride and padding."""
+        """The span, stride and padding."""
         raise NotImplementedError
 
     def as_images(self, x: np.ndarray, ctx: Context, value: float = 0.0) -> np.ndarray:
         """`x` with its margins, and with `value` there and at padded steps. Sets `ctx.real_steps` for the output."""
         ctx.steps, ctx.is_real, ctx.moves = x.shape[1], ctx.real_steps, None
         sides = (0, 0), margins(ctx.steps, *self.window())
+        if ctx.room and sides[1][0]:
+            return self._after_last_piece(x, ctx, sides[1][0], value)[:, None]
         if ctx.is_real is None:
             return ops.pad(x[:, None], sides, value) if any(sides[1]) else x[:, None]
         images, is_real = ops.pad(x[:, None], sides, 0.0), ops.pad(ctx.is_real[:, None], sides, 0.0)
@@ -124,6 +133,21 @@ class Windowed1D(Sliding, AlongSteps):
             ctx.moves = np.concatenate([0 * move, move], axis=1)
             images, is_real = ops.shift(images, ctx.moves), ops.shift(is_real, ctx.moves)
         return np.where(is_real, images, value)
+
+    def _after_last_piece(self, x: np.ndarray, ctx: Context, margin: int, value: float) -> np.ndarray:
+        """In `advance`, the margin holds the steps that came before this piece."""
+        earlier = ctx.state["steps"] if ctx.state else np.full_like(x, value, shape=(len(x), margin, x.shape[2]))
+        joined = np.concatenate([earlier, x if ctx.is_real is None else np.where(ctx.is_real, x, value)], axis=1)
+        ctx.state["steps"] = joined[:, -margin:].copy()
+        return joined
+
+    def why_not_causal(self) -> str | None:
+        size, stride, padding = self.window()
+        if stride > 1:
+            return "it does not give an output for each step, unless stride=1"
+        if margins(1, size, stride, padding) != (size - 1, 0):
+            return 'its windows do not end at their own steps, unless padding="causal"'
+        return super().why_not_causal()
 
     def placement(self, start: Any, length: Any, margin: Any) -> tuple[Any, Any, Any]:
         """For `length` real steps from `start` on, behind a `margin`: their first window, and how many they have.

@@ -4,6 +4,9 @@ The work is cut into tiles, which minidl's threads share. They depend on the sha
 on the number of threads.
 """
 
+# The rules of these primitives name each other, which mypy cannot follow.
+# mypy: disable-error-code="has-type"
+
 import math
 
 import numpy as np

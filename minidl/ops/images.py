@@ -5,6 +5,9 @@ Images are indexed `(n, height, width, channels)`, but these functions store the
 which is what NumPy is fast at, and element-wise layers keep that order by themselves.
 """
 
+# The rules of these primitives name each other, which mypy cannot follow.
+# mypy: disable-error-code="has-type"
+
 import itertools
 from collections.abc import Iterator
 
