@@ -74,6 +74,7 @@ def _linear_part(x: np.ndarray, kernel: np.ndarray, stride: Pair) -> np.ndarray:
 
 
 # A convolution is linear in its input and in its kernel, so the derivatives of each of these three are the other two.
+# --8<-- [start:rules]
 @derivatives(
     (lambda g, y, x, kernel, bias, stride: conv2d_input_grad(g, kernel, x.shape, stride), lambda g, *_: g),
     (lambda g, y, x, kernel, bias, stride: conv2d_weight_grads(x, g, kernel.shape, stride)[0], None),
@@ -82,6 +83,7 @@ def _linear_part(x: np.ndarray, kernel: np.ndarray, stride: Pair) -> np.ndarray:
 @primitive
 def conv2d(x: np.ndarray, kernel: np.ndarray, bias: np.ndarray, stride: Pair) -> tuple[np.ndarray, np.ndarray]:
     """The convolution, and `x` again, laid out as `conv2d_weight_grads` reads it."""
+    # --8<-- [end:rules]
     pixels, filters = by_pixel(x), kernel.shape[3]
     y = np.empty((*window_counts(pixels.shape, kernel.shape, stride), filters, len(x)), np.result_type(x, kernel))
     matrix, biases = kernel.swapaxes(0, 1).reshape(-1, filters).T, bias.repeat(len(x)).reshape(filters, -1)
