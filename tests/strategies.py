@@ -45,6 +45,9 @@ BY_NAME = {
     "padding": st.sampled_from(["valid", "same", 1, (0, 2)]),
     "Conv1D.padding": st.sampled_from(["valid", "same", "causal", 1, 3]),
     "MaxPool1D.padding": st.sampled_from(["valid", "same", "causal", 1]),
+    "dilation": st.just(1) | PAIRS,
+    "Conv1D.dilation": st.sampled_from([1, 1, 2]),
+    "groups": st.sampled_from([1, 1, 2, 3]),
     "Embedding.padding": st.sampled_from([None, None, 0, 1]),
     "Embedding.size": SIZES,
     **dict.fromkeys(["Conv1D.kernel_size", "Conv1D.stride", "MaxPool1D.size", "MaxPool1D.stride"], st.integers(1, 4)),
@@ -84,6 +87,8 @@ def instances(draw, cls):
             settings[name] = draw(values)
         else:
             assert argument.default is not argument.empty, f"Add {name!r}, of {cls.__name__}, to BY_NAME."
+    if "groups" in settings:
+        settings["filters"] *= settings["groups"]
     try:
         return cls(**settings)
     except ValueError:  # settings that do not go together, such as a pool's size and a margin as wide
@@ -172,6 +177,8 @@ def cases(draw, stacks, ties=True):
             channels = table.size
         case minidl.SelfAttention(heads=heads, rotary=rotary):
             channels = heads * draw(st.integers(1, 3)) * (2 if rotary else 1)
+        case Conv2D(groups=groups) | minidl.Conv1D(groups=groups):
+            channels *= groups
     shapes = draw(st.permutations([(height, width, channels), (width, channels), (channels,)]))
     model, kept = None, []
     for layer in layers:
@@ -282,12 +289,12 @@ def sequence_stacks(draw, *, summarised=False, keeps_steps=False, causal=False, 
     reverse, recurrent = st.just(False) if causal else st.booleans(), [minidl.RNN, minidl.GRU, minidl.LSTM]
     paddings = ["causal"] if causal else ["same", "causal"] if keeps_steps else ["same", "causal", "valid", 0, 1]
     window = {"stride": st.just(1) if keeps_steps else st.integers(1, 3), "padding": st.sampled_from(paddings)}
-    four, yes = st.just(4), st.just(True)
+    four, yes, one_or_two = st.just(4), st.just(True), st.sampled_from([1, 2])
     attention = {"kv_heads": st.sampled_from([None, 1]), "rotary": BY_NAME["rotary"], "bias": st.booleans()}
     kinds = [
-        st.builds(minidl.Conv1D, four, small, **window),
+        st.builds(minidl.Conv1D, four, small, dilation=one_or_two, groups=one_or_two, bias=st.booleans(), **window),
         st.builds(minidl.MaxPool1D, st.integers(2, 3), **window),
-        st.builds(minidl.SelfAttention, st.sampled_from([1, 2]), causal=yes if causal else st.booleans(), **attention),
+        st.builds(minidl.SelfAttention, one_or_two, causal=yes if causal else st.booleans(), **attention),
         st.one_of(st.builds(cls, four, return_sequences=yes, reverse=reverse) for cls in recurrent),
         st.builds(minidl.PositionEmbedding, st.just(20)),
         st.builds(Dense, four) | st.builds(minidl.LayerNorm, eps=st.just(0.1)) | st.builds(Tanh),

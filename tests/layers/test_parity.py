@@ -147,8 +147,8 @@ class Twin:
         return x + F.embedding(torch.arange(x.shape[1]), weights)
 
     def Conv1D(self, x, layer, weights, bias=None):
-        x = F.pad(x.mT, margins(x.shape[1], layer.kernel_size, layer.stride, layer.padding))
-        return F.conv1d(x, weights.permute(2, 1, 0), bias, layer.stride).mT
+        x = F.pad(x.mT, margins(x.shape[1], layer.kernel_size, layer.stride, layer.padding, layer.dilation))
+        return F.conv1d(x, weights.permute(2, 1, 0), bias, layer.stride, 0, layer.dilation, layer.groups).mT
 
     def MaxPool1D(self, x, layer):
         x = F.pad(x.mT, margins(x.shape[1], layer.size, layer.stride, layer.padding), value=-math.inf)
@@ -182,7 +182,8 @@ class Twin:
         return F.linear(x, weights.T, bias)
 
     def Conv2D(self, x, layer, weights, bias=None):
-        return F.conv2d(padded(x, layer), pytorch_kernel(weights), bias, layer.stride).movedim(1, -1)
+        y = F.conv2d(padded(x, layer), pytorch_kernel(weights), bias, layer.stride, 0, layer.dilation, layer.groups)
+        return y.movedim(1, -1)
 
     def MaxPool2D(self, x, layer):
         return F.max_pool2d(padded(x, layer, -math.inf), layer.size, layer.stride).movedim(1, -1)
@@ -255,8 +256,9 @@ def pytorch_kernel(weights):
     return weights.permute(3, 2, 0, 1).clone(memory_format=torch.contiguous_format)
 
 
-def margins(length, size, stride, padding):
+def margins(length, size, stride, padding, dilation=1):
     """With Keras's "same", which PyTorch has only for a stride of 1."""
+    size += (size - 1) * (dilation - 1)
     total = max((math.ceil(length / stride) - 1) * stride + size - length, 0)
     named = {"valid": [0, 0], "same": [total // 2, total - total // 2], "causal": [size - 1, 0]}
     return named.get(padding, [padding, padding])
@@ -265,7 +267,7 @@ def margins(length, size, stride, padding):
 def padded(x, layer, value=0.0):
     """Channels first, and with margins."""
     paddings = layer.padding if isinstance(layer.padding, tuple) else [layer.padding] * 2
-    rows, columns = map(margins, x.shape[1:3], layer.size, layer.stride, paddings, strict=True)
+    rows, columns = map(margins, x.shape[1:3], layer.size, layer.stride, paddings, layer.dilation, strict=True)
     return F.pad(x.movedim(-1, 1), columns + rows, value=value)
 
 
