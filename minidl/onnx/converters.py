@@ -1,140 +1,87 @@
-"""Which function writes each layer into a graph, and those of the containers and the simple layers."""
+"""What runs in place of a built-in `forward` that would fix a length, or be slower than ONNX's own operator."""
 
 import functools
-import operator
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from minidl import layers
-from minidl.layers.containers import Container, only_moves_values
+from minidl.layers.context import Context
+from minidl.layers.steps import positions
 from minidl.onnx import sequences, windows
-from minidl.onnx.graph import Graph, Value
-from minidl.sequential import Sequential
-from minidl.support import Shape, is_ours, overrides
-
-#: Takes the graph, the layer, its input, and a row shape that the input may have. Only its features are certain.
-Converter = Callable[[Graph, Any, Value, Shape], Value]
-#: The methods that decide a layer's output. A subclass that replaces one is no longer the layer we know.
-_COMPUTING_METHODS = (
-    *("forward", "predict", "normalize", "padded", "margins", "as_images"),
-    *("step", "times", "input_bias", "barriers", "weighing", "by_head"),
-)
+from minidl.onnx.values import Value
 
 
-def converter(layer: layers.Layer) -> Converter | None:
-    """None for a layer that has no ONNX form."""
-    kind = next(base for base in type(layer).__mro__ if is_ours(base))
-    return None if overrides(layer, *_COMPUTING_METHODS) else _CONVERTERS.get(kind)
+class Altered:
+    """A layer, seen with some other attributes."""
+
+    def __init__(self, layer: layers.Layer, **attributes: Any) -> None:
+        vars(self).update(attributes, _layer=layer)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._layer, name)
 
 
-def write(graph: Graph, layer: layers.Layer, x: Value, shape: Shape) -> Value:
-    """Add a layer to the graph, and return its output."""
-    convert = converter(layer)
-    assert convert is not None
-    if not isinstance(layer, Container) and not only_moves_values(layer):
-        x = x.astype(np.float64 if any(layer is each for each in graph.wide_layers) else np.float32)
-    return convert(graph, layer, x, shape)
+def _counting_steps(x: Any, ctx: Context, layer: layers.Layer) -> Context:
+    """A context in which `positions` counts the real steps, since `np.arange` would need their number."""
+    own = ctx.fresh(layer)
+    if own.real_steps is None:
+        own.real_steps = np.ones_like(x, shape=(1, x.shape[1], 1))
+    return own
 
 
-def _along(graph: Graph, path: tuple[layers.Layer, ...], x: Value, shape: Shape) -> Value:
-    for layer in path:
-        x, shape = write(graph, layer, x, shape), layer.output_shape(shape)
-    return x
+def _positions(layer: layers.PositionEmbedding, x: Any, ctx: Context) -> Value:
+    return x + np.take(layer.weights.value, positions(x, _counting_steps(x, ctx, layer)), axis=0)
 
 
-def _branches(graph: Graph, layer: layers.Parallel, x: Value, shape: Shape) -> Value:
-    before, outputs, masks = graph.real_steps, [], []
-    for path in layer.paths():
-        graph.real_steps = before
-        outputs.append(_along(graph, path, x, shape).astype(np.float32))
-        masks += [] if graph.real_steps is None else [graph.real_steps]
-    graph.real_steps = graph.op("Min", *masks) if masks else None
-    if layer.merge == "concat":
-        return graph.op("Concat", *outputs, axis=-1)
-    return functools.reduce(operator.add if layer.merge == "add" else operator.mul, outputs)
+def _attention(layer: layers.SelfAttention, x: Any, ctx: Context) -> Any:
+    seen = x.graph.range(x.shape[1])
+    allowed = seen <= seen[:, None] if layer.causal else None
+    if ctx.real_steps is not None:
+        is_real = ctx.real_steps[:, None, None, :, 0] > 0
+        allowed = (is_real & allowed if layer.causal else is_real) | (seen == seen[:, None])
+    altered: Any = Altered(layer, allowed=lambda *_: allowed, _reads_padding=False)
+    return layers.SelfAttention.forward(altered, x, _counting_steps(x, ctx, layer))
 
 
-def _dense(graph: Graph, layer: layers.Dense, x: Value, shape: Shape) -> Value:
-    if len(shape) == 1:
-        return graph.op("Gemm", x, layer.weights, layer.bias)
-    return graph.op("MatMul", x, layer.weights) + layer.bias
+def _global_pool(layer: layers.GlobalAvgPool2D, x: Value, ctx: Context) -> Value:
+    n, *_, channels = x.shape
+    return x.graph.channels_first("GlobalAveragePool", x, shape=(n, 1, 1, channels)).reshape(n, channels)
 
 
-def _select(graph: Graph, layer: layers.Select, x: Value, shape: Shape) -> Value:
-    if not isinstance(layer.index, slice):
-        return graph.op("Gather", x, graph.integers(layer.index), axis=layer.axis)
-    step, far = layer.index.step or 1, 2**62
-    start, stop = (0, far) if step > 0 else (-1, -far)
-    start = start if layer.index.start is None else layer.index.start
-    stop = stop if layer.index.stop is None else layer.index.stop
-    return graph.op("Slice", x, *(graph.integers([each]) for each in (start, stop, layer.axis, step)))
-
-
-def _global_pool(graph: Graph, layer: layers.GlobalAvgPool2D, x: Value, shape: Shape) -> Value:
-    return graph.op("Flatten", graph.channels_first("GlobalAveragePool", x, 3))
-
-
-def _reshape(graph: Graph, layer: layers.Reshape, x: Value, shape: Shape) -> Value:
-    return x.reshape(0, *layer.shape)
-
-
-def _batch_norm(graph: Graph, layer: layers.BatchNorm, x: Value, shape: Shape) -> Value:
+def _batch_norm(layer: layers.BatchNorm, x: Value, ctx: Context) -> Value:
     weights = layer.scale, layer.offset, layer.mean, layer.variance
-    return graph.channels_first("BatchNormalization", x, len(shape), *weights, epsilon=layer.eps)
+    return x.graph.channels_first("BatchNormalization", x, *weights, epsilon=layer.eps)
 
 
-def _layer_norm(graph: Graph, layer: layers.LayerNorm, x: Value, shape: Shape) -> Value:
-    return graph.op("LayerNormalization", x, layer.scale, layer.offset, epsilon=layer.eps)
+def _layer_norm(layer: layers.LayerNorm, x: Value, ctx: Context) -> Value:
+    return x.graph.op("LayerNormalization", x, layer.scale, layer.offset, epsilon=layer.eps)
 
 
-def _standardize(graph: Graph, layer: layers.Standardize, x: Value, shape: Shape) -> Value:
-    return (x - layer.mean - layer.remainder) / layer.spread
+def _gelu(layer: layers.GELU, x: Any, ctx: Context) -> Value:
+    """In the forms that runtimes know as GELU's."""
+    if layer.exact:
+        return x * (x.graph.op("Erf", x / math.sqrt(2)) + 1) * 0.5
+    return x * ((np.tanh(x * (x * x * (layer.CUBIC / 2) + layer.LINEAR / 2)) + 1) * 0.5)
 
 
-def _gelu(graph: Graph, layer: layers.GELU, x: Value, shape: Shape) -> Value:
-    half = x * (x * x * (layer.CUBIC / 2) + layer.LINEAR / 2)
-    return x * ((graph.op("Tanh", half) + 1) * 0.5)  # the sigmoid, in the form that runtimes know as GELU's
-
-
-def _operator(kind: str) -> Converter:
-    return lambda graph, layer, x, shape: graph.op(kind, x)
-
-
-_CONVERTERS: dict[type, Converter] = {
-    Sequential: lambda graph, layer, x, shape: _along(graph, layer.layers, x, shape),
-    layers.Parallel: _branches,
-    layers.Residual: _branches,
-    layers.Dense: _dense,
-    layers.Conv1D: functools.partial(windows.sliding, "Conv"),
-    layers.Conv2D: functools.partial(windows.sliding, "Conv"),
-    layers.MaxPool1D: functools.partial(windows.sliding, "MaxPool"),
-    layers.MaxPool2D: functools.partial(windows.sliding, "MaxPool"),
-    layers.AvgPool2D: functools.partial(windows.sliding, "AveragePool"),
-    layers.ConvTranspose2D: windows.transposed,
-    layers.Upsample2D: windows.upsampled,
-    layers.GlobalAvgPool2D: _global_pool,
-    layers.GlobalAvgPool1D: sequences.global_mean,
-    layers.Embedding: sequences.embedding,
-    layers.PositionEmbedding: sequences.positions,
-    layers.SelfAttention: sequences.attention,
-    layers.RNN: functools.partial(sequences.recurrent, "RNN"),
-    layers.GRU: functools.partial(sequences.recurrent, "GRU"),
-    layers.LSTM: functools.partial(sequences.recurrent, "LSTM"),
-    layers.Flatten: _reshape,
-    layers.Reshape: _reshape,
-    layers.Select: _select,
-    layers.BatchNorm: _batch_norm,
-    layers.LayerNorm: _layer_norm,
-    layers.Standardize: _standardize,
-    layers.Dropout: _operator("Identity"),
-    layers.RandomShift: _operator("Identity"),
-    layers.RandomFlip: _operator("Identity"),
-    layers.Sigmoid: _operator("Sigmoid"),
-    layers.Softmax: _operator("Softmax"),
-    layers.Tanh: _operator("Tanh"),
-    layers.ReLU: _operator("Relu"),
-    layers.LeakyReLU: lambda graph, layer, x, shape: graph.op("LeakyRelu", x, alpha=layer.slope),
-    layers.GELU: _gelu,
+#: Each takes the arguments of the `forward` that it stands for.
+CONVERTERS: dict[Any, Callable[..., Any]] = {
+    layers.Conv1D.forward: functools.partial(windows.sliding, "Conv"),
+    layers.Conv2D.forward: functools.partial(windows.sliding, "Conv"),
+    layers.MaxPool1D.forward: functools.partial(windows.sliding, "MaxPool"),
+    layers.MaxPool2D.forward: functools.partial(windows.sliding, "MaxPool"),
+    layers.AvgPool2D.forward: functools.partial(windows.sliding, "AveragePool"),
+    layers.ConvTranspose2D.forward: windows.transposed,
+    layers.Upsample2D.forward: windows.upsampled,
+    layers.GlobalAvgPool2D.forward: _global_pool,
+    layers.RNN.forward: sequences.recurrent,  # GRU's and LSTM's too
+    layers.PositionEmbedding.forward: _positions,
+    layers.SelfAttention.forward: _attention,
+    layers.BatchNorm.forward: _batch_norm,
+    layers.LayerNorm.forward: _layer_norm,
+    layers.LeakyReLU.forward: lambda layer, x, ctx: x.graph.op("LeakyRelu", x, alpha=layer.slope),
+    layers.GELU.forward: _gelu,
 }

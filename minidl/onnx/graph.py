@@ -1,20 +1,23 @@
-"""An ONNX graph that is being written, and its values, on which arithmetic adds nodes."""
+"""An ONNX graph that is being written."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass
-from typing import Any
+import hashlib
+from collections.abc import Hashable, Iterable
+from contextvars import ContextVar
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
-from numpy.lib.mixins import NDArrayOperatorsMixin
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
-from minidl.layers import Layer, Parameter
+from minidl.autodiff.following import Array
+from minidl.layers import Parameter
+from minidl.onnx.values import BATCH, Size, Value
 from minidl.support import require
 
 onnx = require("onnx", "onnx")
 
-_ARITHMETIC = {"add": "Add", "subtract": "Sub", "multiply": "Mul", "divide": "Div"}
-_COMPARISONS = {"less": "Less", "greater": "Greater", "greater_equal": "GreaterOrEqual", "equal": "Equal"}
+#: The graph to which a rule adds.
+active: ContextVar[Graph] = ContextVar("active")
+INT, BOOL = np.dtype(np.int64), np.dtype(bool)
 
 
 def tensor_type(dtype: DTypeLike) -> int:
@@ -22,100 +25,178 @@ def tensor_type(dtype: DTypeLike) -> int:
     return onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
 
-@dataclass(eq=False)
-class Value(NDArrayOperatorsMixin):
-    """An array in the graph. Comparisons give 0 or 1 in its own dtype, so the layers' own formulas run on it."""
-
-    graph: Graph
-    name: str
-    dtype: type
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any) -> Any:
-        if ufunc is np.floor_divide:
-            return self.graph.op("Floor", inputs[0] / inputs[1])
-        if ufunc.__name__ in _COMPARISONS:
-            return self.graph.op(_COMPARISONS[ufunc.__name__], *inputs, dtype=np.bool_).astype(self.dtype)
-        return self.graph.op(_ARITHMETIC[ufunc.__name__], *inputs)
-
-    def astype(self, dtype: type) -> Value:
-        return self if dtype == self.dtype else self.graph.op("Cast", self, dtype=dtype, to=tensor_type(dtype))
-
-    def transpose(self, *axes: int) -> Value:
-        return self.graph.op("Transpose", self, perm=axes)
-
-    def reshape(self, *shape: int) -> Value:
-        """A size of 0 keeps that axis as it is."""
-        return self.graph.op("Reshape", self, self.graph.integers(shape))
-
-    def at_least(self, floor: float) -> Value:
-        return self.graph.op("Max", self, floor)
-
-    def sum(self, axis: int) -> Value:
-        return self.graph.op("ReduceSum", self, self.graph.integers([axis]), keepdims=0)
-
-    def cumsum(self, axis: int) -> Value:
-        return self.graph.op("CumSum", self, self.graph.integers(axis))
-
-    def length(self, axis: int) -> Value:
-        """The size of an axis when the graph runs, as a float."""
-        shape = self.graph.op("Shape", self, dtype=np.int64)
-        return self.graph.op("Gather", shape, self.graph.integers(axis)).astype(np.float32)
-
-    def places(self) -> Value:
-        """0, 1, 2 and so on for each step of a sequence."""
-        return self.graph.op("Range", 0, self.length(1), 1)
+class Node(NamedTuple):
+    kind: str
+    inputs: tuple[str, ...] = ()
+    attributes: tuple[tuple[str, Any], ...] = ()
+    outputs: int = 1
 
 
 class Graph:
-    """The nodes and constants so far."""
+    """The nodes and constants so far.
 
-    def __init__(self, wide_layers: list[Layer]) -> None:
-        self.nodes: list[Any] = []
-        self.constants: dict[Hashable, Any] = {}
-        #: The layers that compute in float64.
-        self.wide_layers = wide_layers
-        #: As `ctx.real_steps`, for the layer that is being written.
-        self.real_steps: Value | None = None
+    `len(x)` can only give a plain number, so `rows` is first a large prime, whose multiples are then taken for
+    multiples of the batch size. That reading is checked: given the `first` graph, one for any other number of rows
+    reads the numbers at the same places in the same way, and must come out the same.
+    """
 
-    def op(self, kind: str, *inputs: Any, dtype: type | None = None, **attributes: Any) -> Value:
-        """An operator's output. Parameters, arrays and numbers become constants of the other inputs' dtype."""
-        return self.outputs(1, kind, *inputs, dtype=dtype, **attributes)[0]
+    def __init__(self, rules: dict[Any, Any], rows: int, first: Graph | None = None) -> None:
+        self.rules, self.rows = rules, rows
+        self.names: dict[Node, str] = {}
+        #: By the name of its first output, each node and the layer that added it.
+        self.nodes: dict[str, tuple[Node, str]] = {}
+        self.constants: dict[str, np.ndarray] = {}
+        self.weight_names: dict[tuple[Hashable, np.dtype], str] = {}
+        #: The layer that is being written, and the dtype of its floats.
+        self.place = "the model"
+        self.float: np.dtype = np.dtype(np.float32)
+        #: The free axes whose lengths the code needed as plain numbers, each with the layer that did.
+        self.fixed: dict[str, str] = {}
+        #: The first refusal, in case the code catches it.
+        self.refusal: ValueError | None = None
+        #: The values that were used as the numbers of a table's rows.
+        self.indices: set[str] = set()
+        self.sizes: dict[str, Size] = {}
+        self.readings: list[bool] = []
+        self.first_readings = iter(first.readings) if first else None
 
-    def outputs(self, count: int, kind: str, *inputs: Any, dtype: type | None = None, **attributes: Any) -> list[Value]:
-        """`op` for an operator with several outputs."""
-        typed = (each.dtype for each in inputs if isinstance(each, Value) and each.dtype is not np.bool_)
-        given = next(typed, np.float32)
-        names = [(each if isinstance(each, Value) else self.constant(each, given)).name for each in inputs]
-        name = f"{kind}_{len(self.nodes)}"
-        results = [Value(self, f"{name}_{i}", dtype or given) for i in range(count)]
-        self.nodes.append(onnx.helper.make_node(kind, names, [each.name for each in results], name, **attributes))
-        return results
+    def refuse(self, cause: str) -> NoReturn:
+        self.refusal = self.refusal or ValueError(f"Cannot export {self.place}: {cause}.")
+        raise self.refusal
 
-    def where(self, condition: Value, chosen: Any, other: Any) -> Value:
-        """`np.where`."""
-        return self.op("Where", condition.astype(np.bool_), chosen, other)
+    def lacks(self, operation: str) -> NoReturn:
+        self.refuse(f"{operation} has no ONNX form")
 
-    def channels_first(self, kind: str, x: Value, rank: int, *inputs: Any, **attributes: Any) -> Value:
-        """An operator that wants channels on axis 1, for rows of this rank. Runtimes cancel needless transposes."""
-        if rank == 1:
-            return self.op(kind, x, *inputs, **attributes)
-        y = self.op(kind, x.transpose(0, rank, *range(1, rank)), *inputs, **attributes)
-        return y.transpose(0, *range(2, rank + 1), 1)
+    def fix(self, axes: Iterable[str]) -> None:
+        self.fixed = dict.fromkeys(axes, self.place) | self.fixed
 
-    def integers(self, values: ArrayLike) -> Value:
-        """A constant of int64."""
-        return self.constant(values, np.int64)
+    def input(self, name: str, shape: Iterable[Any], free: dict[int, str], dtype: DTypeLike) -> Array:
+        """An input with rows of this shape, of which the `free` axes have names. Its own type is chosen later."""
+        given = Value(self, name, np.dtype(dtype), (self.rows, *shape))
+        sizes = list(given.shape)
+        for axis, label in ({0: BATCH} | free).items():
+            sizes[axis] = self.sizes.setdefault(label, self.measured(given, axis, sizes[axis], frozenset([label])))
+        return self.op("Cast", given, shape=sizes, to=tensor_type(dtype))
 
-    def constant(self, value: ArrayLike | Parameter, dtype: Any = np.float32, key: Hashable = None) -> Value:
-        """A constant. A parameter, or whatever has the same `key`, is stored once however many layers share it."""
-        name = f"constant_{len(self.constants)}"
-        if isinstance(value, Parameter):
-            return self.constant(value.value, dtype, key=value)
-        key = (key or name, dtype)
-        if key not in self.constants:
-            with np.errstate(over="ignore"):
-                array = np.asarray(value, dtype)
-            if not np.isfinite(array).all():
-                raise ValueError(f"Weights must be finite in float32, but one is {np.abs(value).max():g}.")
-            self.constants[key] = onnx.numpy_helper.from_array(array, name)
-        return Value(self, self.constants[key].name, dtype)
+    def op(self, kind: str, *inputs: Any, shape: Any = None, dtype: Any = None, **attributes: Any) -> Array:
+        """An operator's output, by default like its first input. None is an input that is left out."""
+        return self.outputs(1, kind, *inputs, shape=shape, dtype=dtype, **attributes)[0]
+
+    def outputs(
+        self, count: int, kind: str, x: Any, *more: Any, shape: Any = None, dtype: Any = None, **settings: Any
+    ) -> list[Array]:
+        """`op` for an operator with several outputs. What has been computed already is used again."""
+        x = self.value(x)
+        inputs = ["" if each is None else self.value(each).current_name() for each in (x, *more)]
+        attributes = [(key, tuple(each) if isinstance(each, list) else each) for key, each in settings.items()]
+        node = Node(kind, tuple(inputs), tuple(attributes), count)
+        name = self.names.setdefault(node, f"{kind}_{len(self.names)}")
+        self.nodes.setdefault(name, (node, self.place))
+        like = np.dtype(x.dtype if dtype is None else dtype), x.shape if shape is None else tuple(shape)
+        return [Value(self, each, *like) for each in _output_names(name, count)]
+
+    def source(self, name: str, kind: str) -> Node | None:
+        """The node that gave this output, if it is of this kind."""
+        return self.nodes[name][0] if name in self.nodes and self.nodes[name][0].kind == kind else None
+
+    def measured(self, x: Array, axis: int, example: int, axes: frozenset[str]) -> Size:
+        """The length of an axis, as it is found when the file runs."""
+        length = self.op("Gather", self.op("Shape", x, dtype=INT), np.array(axis))
+        return Size(self, length.name, INT, (), example=example, axes=axes)
+
+    def size(self, number: Any) -> Any:
+        """The number, or the multiple of the batch size that it stands for."""
+        if isinstance(number, Value) or not isinstance(number, int | np.integer):
+            return number
+        times, rest = divmod(int(number), self.rows)
+        if not self._reads(times != 0 and not rest) or rest:
+            return number
+        return self.sizes[BATCH] if times == 1 else self.sizes[BATCH] * np.array(times)
+
+    def _reads(self, answer: bool) -> bool:
+        self.readings.append(answer)
+        return answer if self.first_readings is None else next(self.first_readings, False)
+
+    def held_as(self, dtype: DTypeLike) -> np.dtype:
+        """The dtype of the value that stands for an array of this one."""
+        dtype = np.dtype(dtype)
+        if dtype not in (bool, np.int32, np.int64, np.float32, np.float64):
+            self.lacks(f"an array of {dtype}")
+        return self.float if dtype.kind == "f" else dtype
+
+    def value(self, x: Any, dtype: DTypeLike | None = None) -> Array:
+        """Any array, number or parameter as a value, in this dtype if one is given."""
+        x = self.weights(x, x.stored) if isinstance(x, Parameter) else self.size(x)
+        if not isinstance(x, Value):
+            return self._plain_array(np.asarray(x, self.held_as(np.asarray(x).dtype if dtype is None else dtype)))
+        if dtype is None or self.held_as(dtype) == x.dtype:
+            return x
+        return self.op("Cast", x, dtype=self.held_as(dtype), to=tensor_type(self.held_as(dtype)))
+
+    def _plain_array(self, array: np.ndarray) -> Array:
+        """One that was made for the batch, as by `np.zeros((len(x), 3))` or `np.arange(len(x))`, stays free."""
+        shape = [*map(self.size, array.shape)]
+        for axis in (axis for axis, size in enumerate(shape) if isinstance(size, Size)):
+            first = array.take([0], axis)
+            if self._reads(bool((array == first).all())):
+                return np.broadcast_to(self.value(first if (array == first).all() else array), shape)
+            if np.array_equal(array.ravel(), np.arange(array.shape[axis])):
+                return self.range(shape[axis]).reshape(shape).astype(array.dtype)
+        return self.constant(array)
+
+    def constant(self, array: np.ndarray) -> Array:
+        digest = hashlib.blake2b(f"{array.dtype}{array.shape}".encode() + array.tobytes(), digest_size=8).hexdigest()
+        self.constants[f"constant_{digest}"] = array.copy()
+        return Value(self, f"constant_{digest}", array.dtype, array.shape)
+
+    def weights(self, key: Hashable, array: np.ndarray) -> Array:
+        """A constant that is stored once for each `key`, however many layers share it."""
+        name = self.weight_names.setdefault((key, self.float), f"weights_{len(self.weight_names)}")
+        self.constants[name] = array
+        return Value(self, name, self.float, array.shape)
+
+    def integers(self, sizes: Iterable[Any]) -> Array:
+        """Numbers and sizes as one vector."""
+        sizes = list(sizes)
+        if not any(isinstance(each, Value) for each in sizes):
+            return self.constant(np.array(sizes, INT))
+        parts = [
+            self.op("Unsqueeze", self.value(each, INT), self.integers([0]))
+            if isinstance(each, Value)
+            else self.integers([each])
+            for each in sizes
+        ]
+        return self.op("Concat", *parts, shape=[len(parts)], axis=0)
+
+    def range(self, length: Any) -> Array:
+        """`np.arange`."""
+        return self.op("Range", np.array(0), length, np.array(1), shape=[length])
+
+    def channels_first(self, kind: str, x: Array, *inputs: Any, shape: Any = None, **attributes: Any) -> Array:
+        """An operator that wants channels on axis 1. Runtimes cancel needless transposes."""
+        y = self.op(kind, np.moveaxis(x, -1, 1), *inputs, **attributes)
+        return Value(self, np.moveaxis(y, 1, -1).name, x.dtype, tuple(shape or x.shape))
+
+    def needed_for(self, names: Iterable[str]) -> tuple[list[Any], list[Any]]:
+        """The nodes and the constants on which these values depend, in ONNX's own form."""
+        needed, nodes = set(names), []
+        for name, (node, place) in reversed(self.nodes.items()):
+            if needed.intersection(outputs := _output_names(name, node.outputs)):
+                needed.update(node.inputs)
+                label = f"{name} in {place}"
+                nodes.append(onnx.helper.make_node(node.kind, node.inputs, outputs, label, **dict(node.attributes)))
+        dtypes = {name: dtype for (_, dtype), name in self.weight_names.items()}
+        arrays = ((name, array) for name, array in self.constants.items() if name in needed)
+        return nodes[::-1], [_tensor(name, array, dtypes.get(name)) for name, array in arrays]
+
+
+def _output_names(name: str, count: int) -> list[str]:
+    return [name, *(f"{name}_{i}" for i in range(1, count))]
+
+
+def _tensor(name: str, array: np.ndarray, weights_dtype: np.dtype | None) -> Any:
+    with np.errstate(over="ignore"):
+        narrowed = np.asarray(array, weights_dtype)
+    if weights_dtype is not None and not np.isfinite(narrowed).all():
+        raise ValueError(f"Weights must be finite in float32, but one is {np.abs(array).max():g}.")
+    return onnx.numpy_helper.from_array(narrowed, name)

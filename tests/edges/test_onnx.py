@@ -38,7 +38,9 @@ runner = pytest.importorskip("edges.onnx_runner")
 export = pytest.importorskip("minidl.onnx").export
 
 LAYERS = [
-    kind for kind in vars(minidl).values() if isinstance(kind, type) and issubclass(kind, Layer) and kind is not Layer
+    kind
+    for kind in vars(minidl).values()
+    if isinstance(kind, type) and issubclass(kind, Layer) and kind not in (Layer, minidl.CrossAttention)  # it takes two
 ]
 # A layer that is not listed here is made with no arguments.
 MAKERS = {
@@ -56,6 +58,7 @@ MAKERS = {
     "Dense": lambda kind: kind(5),
     "Dropout": lambda kind: kind(0.5),
     "Embedding": lambda kind: kind(9, 4),
+    "Unembed": lambda kind: kind(Embedding(9, 3)),
     "LeakyReLU": lambda kind: kind(0.3),
     "BatchNorm": lambda kind: kind(eps=0.1),
     "LayerNorm": lambda kind: kind(eps=0.1),
@@ -152,6 +155,20 @@ def test_sequence_models_match_at_any_length_and_with_any_padding(tmp_path, laye
     batches = [indices_for(model, (6, steps), rng) for steps in (8, 9, 13, 1) if takes(model, [steps])]
     declared = assert_matches(model, tmp_path, *batches, np.zeros((1, 8)))
     assert declared == (np.int64, ["batch", "axis_1"])
+
+
+@pytest.mark.parametrize(
+    ("layers", "shape"),
+    [
+        (lambda: [Conv2D(6, (2, 3), stride=(2, 1), padding="same", dilation=(3, 2), groups=2, bias=False)], (7, 6, 4)),
+        (lambda: [Conv2D(8, 3, dilation=2, groups=4), minidl.ConvTranspose2D(2, 2, bias=False)], (7, 6, 4)),
+        (lambda: [minidl.Conv1D(6, 3, padding="causal", dilation=2, groups=2, bias=False)], (5, 4)),
+        (lambda: [Dense(3, bias=False), minidl.GELU(exact=True)], (5, 4)),
+        (lambda: [minidl.SelfAttention(4, kv_heads=1, rotary=50)], (5, 8)),
+    ],
+)
+def test_settings_match(layers, shape, tmp_path):
+    assert assert_matches(scrambled(layers(), shape), tmp_path)[1][1] == "axis_1"
 
 
 @pytest.mark.parametrize("axis", [1, -1])
@@ -264,13 +281,11 @@ class Block(Sequential):
         super().__init__([Dense(units), ReLU()])
 
 
-def test_every_layer_that_cannot_be_exported_is_named_with_its_place(tmp_path):
-    patched = Tanh()
-    patched.forward = lambda x, ctx: x
-    model = Sequential([Doubled(3), Residual([ReLU(), Cube()]), Negated([]), Unscaled(), patched], input_shape=3)
+def test_every_layer_that_is_not_traceable_is_named_with_its_place(tmp_path):
+    model = Sequential([Doubled(3), Residual([ReLU(), Cube()]), Negated([]), Unscaled()], input_shape=3)
     with pytest.raises(ValueError, match="Cannot export") as refusal:
         export(model, tmp_path / "model.onnx")
-    for name in ("Doubled (model.layers.0)", "Cube (model.layers.1.layers.1)", "Negated", "Unscaled", "Tanh"):
+    for name in ("Doubled (model.layers.0)", "Cube (model.layers.1.layers.1)", "Negated", "Unscaled", "traceable"):
         assert name in str(refusal.value)
     assert not list(tmp_path.iterdir())
 
