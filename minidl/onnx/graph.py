@@ -35,7 +35,7 @@ class Node(NamedTuple):
 class Graph:
     """The nodes and constants so far.
 
-    `len(x)` can only give a plain number, so `rows` is first a large prime, whose multiples are then taken for
+    `len(x)` can only give a plain number, so `rows` is first a prime, whose multiples are then taken for
     multiples of the batch size. That reading is checked: given the `first` graph, one for any other number of rows
     reads the numbers at the same places in the same way, and must come out the same.
     """
@@ -128,25 +128,25 @@ class Graph:
         """Any array, number or parameter as a value, in this dtype if one is given."""
         x = self.weights(x, x.stored) if isinstance(x, Parameter) else self.size(x)
         if not isinstance(x, Value):
-            return self._plain_array(np.asarray(x, self.held_as(np.asarray(x).dtype if dtype is None else dtype)))
+            return self._plain_array(np.asarray(x), self.held_as(np.asarray(x).dtype if dtype is None else dtype))
         if dtype is None or self.held_as(dtype) == x.dtype:
             return x
         return self.op("Cast", x, dtype=self.held_as(dtype), to=tensor_type(self.held_as(dtype)))
 
-    def _plain_array(self, array: np.ndarray) -> Array:
+    def _plain_array(self, array: np.ndarray, dtype: np.dtype) -> Array:
         """One that was made for the batch, as by `np.zeros((len(x), 3))` or `np.arange(len(x))`, stays free."""
         shape = [*map(self.size, array.shape)]
         for axis in (axis for axis, size in enumerate(shape) if isinstance(size, Size)):
-            first = array.take([0], axis)
-            if self._reads(bool((array == first).all())):
-                return np.broadcast_to(self.value(first if (array == first).all() else array), shape)
-            if np.array_equal(array.ravel(), np.arange(array.shape[axis])):
-                return self.range(shape[axis]).reshape(shape).astype(array.dtype)
-        return self.constant(array)
+            is_repeated = np.array_equal(array.min(axis), array.max(axis))
+            if self._reads(is_repeated) and is_repeated:
+                return np.broadcast_to(self.value(array.take([0], axis), dtype), shape)
+            if array.size == array.shape[axis] and (array.ravel() == np.arange(array.size)).all():
+                return self.range(shape[axis]).reshape(shape).astype(dtype)
+        return self.constant(array.astype(dtype))
 
     def constant(self, array: np.ndarray) -> Array:
         digest = hashlib.blake2b(f"{array.dtype}{array.shape}".encode() + array.tobytes(), digest_size=8).hexdigest()
-        self.constants[f"constant_{digest}"] = array.copy()
+        self.constants[f"constant_{digest}"] = array
         return Value(self, f"constant_{digest}", array.dtype, array.shape)
 
     def weights(self, key: Hashable, array: np.ndarray) -> Array:

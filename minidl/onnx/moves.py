@@ -195,16 +195,6 @@ def _picked(x: Array, picks: dict[int, Array], start: int) -> Array:
     return np.moveaxis(y, range(len(shape)), range(start, start + len(shape)))
 
 
-def _assigned(x: Array, index: Any, value: Array) -> Array:
-    """What `x` is after `x[index] = value`."""
-    graph = x.graph
-    if isinstance(index, Value) and index.dtype == bool and np.ndim(value) == 0:
-        return np.where(index.reshape(*index.shape, *[1] * (x.ndim - index.ndim)), graph.value(value, x.dtype), x)
-    places = graph.range(x.size).reshape(x.shape)[index]
-    values = _broadcast_to(graph.value(value, x.dtype), places.shape)
-    return graph.op("ScatterElements", x.reshape(-1), places.reshape(-1), values.reshape(-1)).reshape(x.shape)
-
-
 def _split(x: Array, indices_or_sections: Any, axis: int = 0) -> list[Array]:
     cuts, length = indices_or_sections, x.shape[axis]
     if isinstance(cuts, int | np.integer):
@@ -314,7 +304,6 @@ RULES: dict[Any, Callable[..., Any]] = {
     np.concatenate: _concatenate,
     **dict.fromkeys([np.split, np.array_split], _split),
     operator.getitem: _index,
-    operator.setitem: _assigned,
     np.take: _take,
     np.take_along_axis: _take_along_axis,
     np.flip: lambda x, axis=None: x[*[slice(None, None, -1 if i in axes_of(x, axis) else 1) for i in range(x.ndim)]],

@@ -38,8 +38,12 @@ class Value(NDArrayOperatorsMixin):
     changes_seen: int = 0
 
     __bool__ = _refusal("bool(), as in `if`, on an array's values")
-    __float__ = __int__ = __index__ = __round__ = _refusal("int(), float() or a function of math on an array's values")
-    __array__ = _refusal("np.asarray, or indexing or assigning into a plain array,")
+    __float__ = __int__ = __index__ = __round__ = _refusal(
+        "int() or float() of an array, or indexing a plain array with it,"
+    )
+    __array__ = _refusal("np.asarray, or assigning into a plain array,")
+
+    __setitem__ = _refusal("assignment into an array, for which np.where or np.concatenate may serve,")
 
     ndim = property(lambda self: len(self.shape))
     size = property(lambda self: math.prod(self.shape))
@@ -57,9 +61,6 @@ class Value(NDArrayOperatorsMixin):
     def __getitem__(self, index: Any) -> Value:
         return self._follow(operator.getitem, (self, index), {})
 
-    def __setitem__(self, index: Any, value: Any) -> None:
-        self.become(self._follow(operator.setitem, (self, index, value), {}))
-
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **options: Any) -> Any:
         if method != "__call__":
             return self._follow(getattr(ufunc, method), inputs, options | ({"out": out} if out else {}))
@@ -68,7 +69,11 @@ class Value(NDArrayOperatorsMixin):
             return result
         if not isinstance(out[0], Value):
             self.graph.refuse("changing a plain array in place has no ONNX form. Write a = a + b for a += b")
-        return out[0].become(np.broadcast_to(result, out[0].shape).astype(out[0].dtype))
+        (changed,) = out
+        changed.name = self.graph.value(np.broadcast_to(result, changed.shape), changed.dtype).name
+        changed.changes.append(changed.name)
+        changed.changes_seen = len(changed.changes)
+        return changed
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         return self._follow(function.__name__ if isinstance(function, Primitive) else function, args, options)
@@ -82,12 +87,6 @@ class Value(NDArrayOperatorsMixin):
         if function not in self.graph.rules:
             self.graph.lacks(f"ops.{function}" if isinstance(function, str) else name_of(function))
         return follow(self.graph.rules[function], function, args, options, self.graph.lacks)
-
-    def become(self, result: Value) -> Value:
-        """Change in place."""
-        self.changes.append(result.name)
-        self.name, self.changes_seen = result.name, len(self.changes)
-        return self
 
     def viewing(self, other: Value) -> Value:
         """This value, marked as a view of the other."""
@@ -126,14 +125,14 @@ class Size(Value):
         return self.example
 
     def __bool__(self) -> bool:
-        if _is_for_bookkeeping():
+        if _asker() in _BOOKKEEPERS:
             return bool(self.example)
-        if BATCH in self.axes:
+        if BATCH in self.axes and not _asker().startswith("numpy."):  # which checks the shapes that it is given
             self.graph.refuse("what it does depends on the batch size, which must stay free")
         return bool(self.plain())
 
     def __hash__(self) -> int:
-        return hash(self.name if _is_for_bookkeeping() else self.plain())
+        return hash(self.name if _asker() in _BOOKKEEPERS else self.plain())
 
     def __eq__(self, other: Any) -> Any:
         if not isinstance(other, Value | np.ndarray | numbers.Number):
@@ -167,8 +166,9 @@ class Size(Value):
         return format(self.plain(), spec)
 
 
-def _is_for_bookkeeping() -> bool:
-    return sys._getframe(2).f_globals.get("__name__") in _BOOKKEEPERS
+def _asker() -> str:
+    """The module whose code called the method that calls this."""
+    return str(sys._getframe(2).f_globals.get("__name__"))
 
 
 def example_of(size: Any) -> Any:

@@ -24,7 +24,7 @@ from minidl.support.trees import Tree
 
 RULES = COMPOSITES | arithmetic.RULES | moves.RULES
 #: Batch sizes: those to read `len(x)` with, the second in case the model has a multiple of the first, and to check.
-PRIMES, CHECKED_ROWS = (1009, 1013), (1, 2, 32, 4096)
+PRIMES, CHECKED_ROWS = (211, 223), (1, 2, 32, 1024)
 NOT_TRACEABLE = "it is not traceable. If it has no side effects and draws only from ctx, set traceable = True"
 #: By the name of each input, its row shape and the names of its free axes.
 type Inputs = dict[str, tuple[Any, dict[int, str]]]

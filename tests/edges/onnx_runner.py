@@ -16,11 +16,11 @@ def run(path, x):
 def run_named(path, inputs):
     """The file's outputs, by name, for these inputs."""
     names = [output.name for output in onnx.load(path).graph.output]
-    outputs = (run_in_runtime if find_spec("onnxruntime") else run_in_reference)(path, inputs)
+    outputs = (_in_runtime if find_spec("onnxruntime") else _in_reference)(path, inputs)
     return dict(zip(names, outputs, strict=True))
 
 
-def run_in_runtime(path, inputs):
+def _in_runtime(path, inputs):
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -28,7 +28,11 @@ def run_in_runtime(path, inputs):
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"]).run(None, inputs)
 
 
-def run_in_reference(path, inputs):
+def run_in_reference(path, x):
+    return _in_reference(path, {"x": x})[0]
+
+
+def _in_reference(path, inputs):
     for name, (dtype, shape) in declared_inputs(path).items():  # a runtime holds to these, and the evaluator does not
         x = inputs[name]
         assert x.dtype == dtype, f"The file takes {dtype}, not {x.dtype}."

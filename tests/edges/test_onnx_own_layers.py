@@ -46,9 +46,6 @@ def changed_in_place(x):
     y = x * 2
     alias = y
     y += 1
-    y[:, 0] = x[:, -1]
-    y[..., [0, 2]] = 7
-    y[y < 0] = 0.5
     return alias
 
 
@@ -99,6 +96,7 @@ FREE = [
     lambda x: np.hstack([x[:, [0, -1], [1, 2]], x[:, 0, [1, 3]], x[:, 0, MATRIX[:, 0] > 0.4]]),
     lambda x: x[..., None][:, [0, -1], :, [0, 0]].swapaxes(0, 1),
     lambda x: x[np.arange(len(x)), x[:, :, 0].argmax(axis=1)] + np.ones((x.shape[0], 1)),
+    lambda x: x + np.broadcast_to(MATRIX[:, 0], (x.shape[0], 1, 4)) + np.full((len(x), 1, 1), 3.0),
     lambda x: np.take_along_axis(x, x.argmin(axis=1, keepdims=True), 1) + np.take(x, [1, 1, 0, 2], axis=2),
     lambda x: np.hstack([np.repeat(x, 2, axis=1), np.tile(x, (3, 1)), np.roll(x, -2, axis=1), np.flip(x, (1, 2))]),
     lambda x: np.repeat(x[:, :1], x.shape[1], axis=1) + np.broadcast_to(x[:, -1:], x.shape),
@@ -156,7 +154,7 @@ def test_only_the_axis_that_is_needed_is_fixed(tmp_path):
 
 
 def test_a_width_that_looks_like_a_batch_size_is_no_obstacle(tmp_path):
-    assert_right(md.Sequential([md.Dense(2018), md.Reshape((2, 1009))], input_shape=2), tmp_path, (3, 2))
+    assert_right(md.Sequential([md.Dense(422), md.Reshape((2, 211))], input_shape=2), tmp_path, (3, 2))
 
 
 def through_a_view(x):
@@ -184,11 +182,12 @@ REFUSED = [
     (lambda x: np.stack([row.T for row in x]), "a loop over the rows"),
     (lambda x: x if x.shape[0] == 32 else -x, "depends on the batch size"),
     (lambda x: x if len(x) == 1 else -x, "something else for a batch of 1 "),
-    (lambda x: x * (2 if len(x) > 2000 else 3), "something else for a batch of 4096"),
+    (lambda x: x * (2 if len(x) > 500 else 3), "something else for a batch of 1024"),
     (lambda x: x / math.sqrt(len(x)), "something else for a batch"),
     (lambda x: x + np.random.default_rng().random(), "draw no random numbers"),
     (lambda x, ctx: x + ctx.normal(x.shape), "draws random numbers when it predicts"),
     (lambda x, ctx: x + ctx.rng.random(), "draws random numbers when it predicts"),
+    (lambda x: np.eye(4)[x.argmax(axis=-1)], "indexing a plain array"),
     (through_a_view, "after changing a view"),
     (falling_back, r"np\.fft\.fft has no"),
 ]
