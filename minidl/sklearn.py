@@ -90,7 +90,7 @@ class _Network(BaseEstimator):
         epochs = _when_to_stop(trained, table, loss, self._steps(table)) if self.epochs is None else self.epochs
         model = trained(table, epochs, self.verbose)
         if hasattr(self, "feature_names_in_"):
-            model._minidl.seen = dataclasses.replace(model._minidl.seen, columns=self.feature_names_in_.tolist())
+            model._minidl.seen = model._minidl.seen._replace(columns=self.feature_names_in_.tolist())
         self.n_iter_ = epochs
         return model
 

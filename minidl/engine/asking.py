@@ -33,6 +33,17 @@ def _heard(name: Any, function: Callable[..., Any], args: tuple[Any, ...], optio
     return listener.operation(name, function, args, options)
 
 
+def may_end(*arrays: Any) -> None:
+    """Say that all that follows depends on these alone, and on no user's code."""
+    _heard("end", lambda *_: None, arrays, {})
+    if type(listener := _listener.get()) is _Asking and listener.answer == "same" and not listener.is_astray:
+        raise _AllTheSame
+
+
+class _AllTheSame(Exception):
+    pass
+
+
 class Spy(NDArrayOperatorsMixin):
     """Stands for a symbol, and tells the listener all that is done to it."""
 
@@ -110,6 +121,8 @@ class Listing:
         asking = _Asking(self)
         try:
             asking.listen()
+        except _AllTheSame:
+            return "same"
         except Exception:  # a new recording will meet the same error, if it is one
             asking.is_astray = True
         if asking.is_astray or asking.count != len(self.entries):

@@ -1,6 +1,8 @@
 """A model's executors and its output shapes, each kept for as long as nothing that it depends on changes."""
 
 import functools
+import itertools
+import operator
 from typing import TYPE_CHECKING, Any
 
 from minidl.engine import backend
@@ -14,7 +16,9 @@ from minidl.layers.scopes import Recalling, current
 from minidl.losses import Loss, QuadraticCost
 from minidl.losses.base import parameters_of
 from minidl.optimizers import Optimizer
-from minidl.support import Shape, Snapshot, notify, overrides
+from minidl.support import Shape, notify, overrides
+from minidl.support.configurable import assignments
+from minidl.support.snapshots import is_same
 
 if TYPE_CHECKING:
     from minidl.engine.replayed import Replayed
@@ -32,30 +36,53 @@ class _Watch:
 
     def __init__(self, model: Chain, loss: Loss | None = None, loss_is_copied: bool = False) -> None:
         layers, self.loss = [*model.walk()], loss
-        self.chains = [layer for layer in layers if isinstance(layer, Chain) and layer.applies_in_turn]
-        others = [layer for layer in layers if not any(layer is chain for chain in self.chains)]
-        self.users = [part for part in [*others, loss] if part is not None and _computes_itself(part)]
-        settled: list[Any] = [part for part in others if not _computes_itself(part)]
-        if loss and (loss_is_copied or not _computes_itself(loss)):
-            settled.append(loss)
-        self.settings = Snapshot([*settled, *model.state(), *parameters_of(loss).values()], is_thorough=False)
         self.books = [layer._minidl for layer in layers]
-        self.alive, self.outline = layers, self._outline()  # so that no id is used again
+        self.chains: list[Chain] = []
+        self.users: list[Any] = []
+        settled: list[Any] = [*model.state(), *parameters_of(loss).values()]
+        for part in [*layers, *filter(None, [loss])]:
+            if isinstance(part, Chain) and part.applies_in_turn:
+                self.chains.append(part)  # a model's history and so on do not matter
+            elif _computes_itself(part) and not (part is loss and loss_is_copied):
+                self.users.append(part)
+            else:
+                settled.append(part)
+        self.settings = [vars(part).values() for part in settled]
+        #: The lists and dicts among those, which may be changed in place.
+        self.contents = [each for each in itertools.chain(*self.settings) if type(each) in (list, dict)]
+        self.last_assignment, self.assigned, self.held = assignments.last, self._assigned(), self._held()
         self.is_built_in = not any(map(is_users, layers))
         self.has_promised = all(map(has_promised, layers))
         self.shapes: dict[Shape, Shape] = {}
 
-    def _outline(self) -> list[Any]:
-        outline: list[Any] = [books.is_thawed for books in self.books]
+    def _assigned(self) -> list[Any]:
+        values = [*itertools.chain(*self.settings), *[books.is_thawed for books in self.books]]
         for chain in self.chains:
-            outline += chain.lr_scale, *map(id, chain.layers)
+            values += chain.lr_scale, *chain.layers
+        return values
+
+    def _held(self) -> list[Any]:
+        values: list[Any] = []
+        for container in self.contents:
+            values += itertools.chain(*container.items()) if type(container) is dict else container
         for part in self.users:
-            outline += part.rowwise, part.traceable, getattr(part, "lr_scale", None)
-            outline += [id(inner) for _, inner in find_parts(part, (Parameter, Layer))]
-        return outline
+            values += part.rowwise, part.traceable, getattr(part, "lr_scale", None)
+            values += [inner for _, inner in find_parts(part, (Parameter, Layer))]
+        return values
 
     def holds(self) -> bool:
-        return self.settings.holds() and self._outline() == self.outline
+        """A layer that is frozen and thawed in turn comes back to equal numbers, and so to its recordings."""
+        if (last := assignments.last) is not self.last_assignment:
+            if not _all_same(self._assigned(), self.assigned):
+                return False
+            self.last_assignment = last
+        return not (self.contents or self.users) or _all_same(self._held(), self.held)
+
+
+def _all_same(now: list[Any], then: list[Any]) -> bool:
+    if len(now) != len(then):
+        return False
+    return all(map(operator.is_, now, then, strict=True)) or all(map(is_same, now, then, strict=True))
 
 
 def _computes_itself(part: object) -> bool:

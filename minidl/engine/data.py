@@ -4,7 +4,7 @@ import copy
 import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,7 @@ type Arrays = dict[str, Any]
 SPLIT_SEED = 20_250_101
 
 
-@dataclass
+@dataclass(slots=True)
 class Data:
     """The arrays are not copied. Rows are converted to `dtype` only as they are taken."""
 
@@ -161,8 +161,7 @@ def mean_loss(losses: np.ndarray, weights: np.ndarray | None) -> float:
     return float((weights * losses).sum() / (weights.sum() or 1))
 
 
-@dataclass(frozen=True)
-class Seen:
+class Seen(NamedTuple):
     """What a model remembers of its training data, to catch later mistakes. It is saved with the model."""
 
     columns: list[str] | None = None
@@ -173,7 +172,7 @@ class Seen:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Seen:
-        """From what `dataclasses.asdict` gave."""
+        """From what `_asdict` gave."""
         match fields:
             case {
                 "columns": None | list() as columns,

@@ -156,12 +156,9 @@ def note_trained(model: Sequential) -> None:
 # What went wrong in a step
 
 
-@contextlib.contextmanager
-def naming_strays(users_parts: list[Any]) -> Iterator[None]:
-    """A block that trains. If it reads a parameter that nothing holds, say where that is kept."""
-    try:
-        yield
-    except StrayParameterError as error:
+def name_stray(error: BaseException, users_parts: list[Any]) -> None:
+    """If training failed because it read a parameter that nothing holds, say where that is kept."""
+    if isinstance(error, StrayParameterError):
         (stray,) = error.args
         attributes = [(type(part), name, value) for part in users_parts for name, value in vars(part).items()]
         places = [f"{cls.__name__}.{name}" for cls, name, value in attributes if _leads_to(value, stray, depth=6)]

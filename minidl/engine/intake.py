@@ -1,6 +1,5 @@
 """Turning what a user passes into `Data`. All is checked here, once, and nothing large is copied."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -67,13 +66,14 @@ def training_source(model: Sequential, x: Any, y: Any, sample_weight: Any, loss:
 
 def inputs(model: Sequential, x: Any) -> Data:
     """Check `x`, and build the model for it if that is still to do."""
-    table = _in_order(model, x, model._minidl.seen)
+    seen = model._minidl.seen
+    table = _in_order(model, x, seen)
     rows = _one_array("x", table)
     is_known = model.input_shape in (None, rows.shape[1:])
     can_check = is_known or model._minidl.executors.watch(model).has_promised  # other code runs on real rows alone
     if not is_known:
         (hints.output_shape if can_check else hints.check_features)(model, rows.shape)  # they refuse what does not fit
-    data = _inputs(model, rows, table, model._minidl.seen)
+    data = _inputs(model, rows, table, seen)
     data.shape_is_checked = can_check
     return data
 
@@ -87,7 +87,7 @@ def examples(model: Sequential, x: Any, y: Any, sample_weight: Any, loss: Loss, 
     rows, targets = _one_array("x", x), _one_array("y", y)
     output_shape = None if model.input_shape is None else hints.output_shape(model, rows.shape)
     validation.check_same_length("y", targets, len(rows))
-    if targets is not rows:  # as an autoencoder's are
+    if targets is not rows and targets.dtype.kind == "f":  # an autoencoder's are checked as x
         validation.finite_range("y", targets, model.dtype, y)
     data = _inputs(model, rows, x, seen)
     data.given, data.columns = given, validation.column_names(y) or seen.target_columns
@@ -135,7 +135,7 @@ def hold_out(
             raise ValueError("validation_split needs arrays. With a stream of batches, give validation_data.")
         assert data.seen is not None
         if data.seen.split is None:
-            data.seen = dataclasses.replace(data.seen, split=SPLIT_SEED if shuffle else "tail")
+            data.seen = data.seen._replace(split=SPLIT_SEED if shuffle else "tail")
         rows, held = data.seen.split_rows(len(data), fraction)
         if data.weights is not None and not (data.weights[rows].any() and data.weights[held].any()):
             raise ValueError(f"validation_split={fraction} leaves one side with only rows of weight zero.")

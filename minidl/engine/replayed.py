@@ -35,14 +35,20 @@ class Replayed:
         #: A recording that failed is kept as its cause.
         self.chunk_tapes: dict[Any, ChunkTape | str] = {}
         self.step_tapes: dict[Shapes, StepTape | str] = {}
+        #: By the number of rows, those that need no asking and serve a whole `predict`.
+        self.whole: dict[int, tuple[ChunkTape, int]] = {}
         self.recorded_for: Any = None
 
     def infer(self, data: Data, batch_size: int | None = None) -> Arrays:
-        if batch_size is None and len(chunks := self.eager.cutter.chunks(len(data))) == 1:  # as a server's requests are
-            batch = data.chunk(chunks[0])
-            tape, missing = self._chunk_tape(step.infer, batch, (), {})
-            if not isinstance(tape, str) and not _has_refused(results := tape.run(None, batch, (), missing)):
-                return results
+        count = len(data)
+        if batch_size is None and (count in self.whole or len(self.eager.cutter.chunks(count)) == 1):
+            batch = data.chunk(slice(count))  # as a server's requests are
+            tape, missing = self.whole.get(count) or self._chunk_tape(step.infer, batch, (), {})
+            if not isinstance(tape, str):
+                if not (tape.listings or self.plan.loss):
+                    self.whole[count] = tape, missing
+                if not _has_refused(results := tape.run(None, batch, (), missing)):
+                    return results
         return self.eager.infer(data, batch_size, self._by_chunks(step.infer))
 
     def train(
@@ -58,7 +64,7 @@ class Replayed:
             results = self.eager.train(data, batches, layouts, optimizer, rng, self._by_chunks(step.learn, layouts))
             self._fell_back(tape)
             return results
-        if len(batches) == 1 or not any(listing.reads_steps for listing in tape.listings):
+        if len(batches) == 1 or not _reads_steps(tape):
             return tape.run(data, batches, optimizer, rng)
         steps = [self.train(data, rows[None], layouts, optimizer, rng) for rows in batches]
         return {name: np.concatenate([each[name] for each in steps]) for name in steps[0]}
@@ -87,15 +93,15 @@ class Replayed:
         if (rows := shapes[0][1][0]) > 8 and work is step.infer and self.plan.rowwise:
             missing = -rows % (1 << rows.bit_length() - 3)  # three significant bits, so that a server meets few sizes
             shapes = tuple((name, (rows + missing, *shape[1:])) for name, shape in shapes)
-        key = shapes, *(layout.parameters for layout in layouts)
+        key = (shapes, *[layout.parameters for layout in layouts]) if layouts else shapes
         if key in asked:
             return asked[key], missing
         if not _is_current(tape := self.chunk_tapes.get(key)):
             if len(self.chunk_tapes) > KEPT_CHUNK_TAPES:
-                self.chunk_tapes = {}
+                self.chunk_tapes, self.whole = {}, {}
             tape = self.chunk_tapes[key] = self._recorded(ChunkTape, work, shapes, layouts)
         assert tape is not None
-        if isinstance(tape, str) or not any(listing.reads_steps for listing in tape.listings):
+        if isinstance(tape, str) or not _reads_steps(tape):
             asked[key] = tape
         return tape, missing
 
@@ -143,6 +149,10 @@ def _is_current(tape: ChunkTape | StepTape | str | None) -> bool:
     if tape is None or isinstance(tape, str) or not tape.listings:
         return tape is not None
     return "differs" not in [listing.ask() for listing in tape.listings]
+
+
+def _reads_steps(tape: ChunkTape | StepTape) -> bool:
+    return bool(tape.listings) and any(listing.reads_steps for listing in tape.listings)
 
 
 def _has_refused(results: Arrays) -> bool:

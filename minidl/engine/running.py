@@ -22,8 +22,8 @@ from minidl.layers.scopes import Pass, Recalling, current
 from minidl.layers.sizes import values_per_row
 from minidl.layers.steps import without_padding
 from minidl.losses import Loss
-from minidl.optimizers.packing import Layout
-from minidl.support import leaving_no_trace
+from minidl.optimizers.packing import Layout, Pack
+from minidl.support import is_ours, leaving_no_trace
 from minidl.support.threads import blas_threads_for
 from minidl.support.validation import all_finite
 
@@ -71,16 +71,19 @@ def take_steps(model: Sequential, data: Data, batches: np.ndarray, where: str, *
         raise ValueError("Standardize has not seen the data yet: call its .adapt(x) first.")
     for pack in packs:
         pack.clear_gradients()  # which an open loop left behind
-    before = TrainingState.snapshot(model, [*plan.learners, *plan.statistics])
+    owners = () if is_ours(type(optimizer)) else [optimizer]
+    before = TrainingState.snapshot(model, [*plan.learners, *plan.statistics], owners)
     try:
-        with np.errstate(all="ignore"), hints.naming_strays(plan.users_parts):
+        with np.errstate(all="ignore"):
             results = executor.train(data, batches, packs, optimizer, model.rng)
-        is_sound = all_finite(results["losses"]) and not ("refused" in results and results["refused"].any())
-        if is_sound and all(all_finite(each.stored) for each in plan.statistics) and all(p.is_finite() for p in packs):
+        loose = [results["losses"], *[each.stored for each in plan.statistics]]
+        is_refused = "refused" in results and results["refused"].any()
+        if all(map(all_finite, loose)) and all(map(Pack.is_finite, packs)) and not is_refused:
             return results
-    except BaseException:
+    except BaseException as error:
         before.restore(model)
         model.zero_grad()
+        hints.name_stray(error, plan.users_parts)
         raise
     before.restore(model)
     model.zero_grad()
@@ -106,8 +109,12 @@ def gradients_on(model: Sequential, data: Data, loss: Loss, training: bool) -> l
     if not (plan := executor.plan).learners:
         return []
     layout = Layout([*plan.learners])
-    with leaving_no_trace([*plan.users_parts, *plan.statistics]), hints.naming_strays(plan.users_parts):
-        executor.train(data.weighed(), data.rows[None], [layout], None, copy.deepcopy(model.rng))
+    try:
+        with leaving_no_trace([*plan.users_parts, *plan.statistics]):
+            executor.train(data.weighed(), data.rows[None], [layout], None, copy.deepcopy(model.rng))
+    except ValueError as error:
+        hints.name_stray(error, plan.users_parts)
+        raise
     _, grads = layout.gradients(0)
     return [grads[parameter] for parameter in model.parameters()]
 

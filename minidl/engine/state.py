@@ -1,12 +1,12 @@
 """All that training changes. Divergence, early stopping, a refused call and the model file all go back to one."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from minidl.layers import Layer, Parameter
+from minidl.layers import Parameter
 from minidl.losses.base import parameters_of
 from minidl.optimizers import Optimizer
 from minidl.optimizers.packing import Memory, Pack, PackSnapshot
@@ -21,8 +21,9 @@ class TrainingState:
     generator: Mapping[str, Any]
     optimizer: Optimizer | None
     memory: dict[Parameter, Memory]
-    #: The attributes of the optimizer, and of layers that are yet to be built. Users' code may set any.
+    #: Those of layers that are yet to be built, say, or of the optimizer.
     attributes: Snapshot | None = None
+    ledger: dict[str, Any] | None = None
     #: A snapshot's packed parameters, which are in neither `values` nor `memory`.
     packs: dict[Pack, PackSnapshot] = field(default_factory=dict)
     #: The arrays of which a snapshot's `values` are copies.
@@ -38,9 +39,9 @@ class TrainingState:
 
     @classmethod
     def snapshot(
-        cls, model: Any, parameters: Iterable[Parameter] | None = None, unbuilt: Iterable[Layer] = ()
+        cls, model: Any, parameters: Iterable[Parameter] | None = None, owners: Sequence[object] = ()
     ) -> TrainingState:
-        """A copy of that state, which can be restored once."""
+        """A copy of that state, and of the attributes of `owners`, which can be restored once."""
         loose, packs = dict.fromkeys(everything_in(model) if parameters is None else parameters), {}
         for pack in model.optimizer._minidl.packs if model.optimizer else ():
             if pack.is_current() and all(map(loose.__contains__, pack.parameters)):
@@ -51,8 +52,9 @@ class TrainingState:
         state.packs, state.originals = packs, state.values
         state.values = {parameter: value.copy() for parameter, value in state.values.items()}
         state.memory = {parameter: memory.copy() for parameter, memory in state.memory.items()}
-        optimizers = [model.optimizer, model.optimizer._minidl] if model.optimizer else []
-        state.attributes = Snapshot([*unbuilt, *optimizers])
+        state.attributes = Snapshot(owners) if owners else None
+        if model.optimizer:
+            state.ledger = vars(model.optimizer._minidl) | {"memory": dict(model.optimizer._minidl.memory)}
         return state
 
     def restore(self, model: Any) -> None:
@@ -69,6 +71,7 @@ class TrainingState:
                 parameter.stored = value
         model.rng.bit_generator.state, model.optimizer = self.generator, self.optimizer
         if self.optimizer is not None:
+            self.optimizer._minidl.__dict__ = self.ledger or vars(self.optimizer._minidl)
             self.optimizer._minidl.memory.update(self.memory)
             if any(pack not in self.packs for pack in self.optimizer._minidl.packs):
                 self.optimizer._minidl.unpack()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from minidl.engine import step
-from minidl.engine.asking import Code, Listing
+from minidl.engine.asking import Code, Listing, may_end
 from minidl.engine.chunks import Draws, Results
 from minidl.engine.data import Arrays, Data
 from minidl.engine.plan import Plan, is_users
@@ -22,6 +22,7 @@ from minidl.optimizers.packing import Layout, Pack
 from minidl.support import Shape, is_ours, leaving_no_trace
 
 AHEAD_VALUES = 2_000_000  # the most that is converted or drawn ahead of the steps that use it
+AHEAD_STEPS = 64
 type Shapes = tuple[tuple[str, Shape], ...]
 
 
@@ -70,6 +71,21 @@ class _Sealed(Chain):
         return current.get().run(self, Chain.backward, grad, ctx)
 
 
+class _LastOfUsers(Layer):
+    """Ends a forward pass after which no user's code runs. If all so far was as recorded, so is the rest."""
+
+    def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
+        may_end(x, ctx.real_steps, ctx.losses, ctx.follows_learning)
+        return x
+
+    def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
+        return grad
+
+
+def _is_all_in_forward(part: Any) -> bool:
+    return hasattr(getattr(part, "_written_backward", None), "is_missing")
+
+
 class Recorder:
     """Runs one plan's code on symbols. Where some of it is a user's, a `Listing` is kept to check the recording by."""
 
@@ -80,6 +96,8 @@ class Recorder:
         self.sealed = {id(part) for part in plan.parts if isinstance(part, Layer) and _is_built_in(part)}
         if plan.users_parts:
             self.plan.fixed, self.plan.learning = self._with_seals(plan.fixed), self._with_seals(plan.learning)
+        if plan.users_parts and all(map(_is_all_in_forward, plan.users_parts)):
+            self.plan.learning += (_LastOfUsers(),)
 
     def _with_seals(self, layers: Path) -> Path:
         path: list[Layer] = []
@@ -164,6 +182,7 @@ class StepTape:
     def __init__(self, recorder: Recorder, optimizer: Optimizer, shapes: Shapes, lanes: list[list[slice]]) -> None:
         self.tape = tape = Tape()
         self.listings: list[Listing] = []
+        self.ahead: tuple[Any, int, Any] = None, 0, ()
         packs, size = optimizer._minidl.packs, shapes[0][1][0]
         sources, numbers = [tape.argument(()) for _ in shapes], [tape.argument((size,)) for _ in shapes]
         shares, draws = tape.argument((size,)), Draws(tape.argument, size)
@@ -251,14 +270,25 @@ class StepTape:
             moving += [draws[:, start:] for start in self.draw_starts]
         moving += results
         if self.tape.per_step:
-            ahead = np.array(optimizer.rates(count)), np.arange(1, count + 1)
-            moving.append(np.array([each.evaluate(ahead) for each in self.tape.per_step], np.float32).T.copy())
+            moving.append(self._scalars(optimizer, count))
         strides, done = [0] * len(sources) + [array.strides[0] for array in moving], 0
         while done < count:
             steps = optimizer.until_flush(count - done)
-            self.tape.run(sources + [each[done:] for each in moving], steps, strides)
+            self.tape.run(sources + ([each[done:] for each in moving] if done else moving), steps, strides)
             optimizer.advance(steps)
             done += steps
+
+    def _scalars(self, optimizer: Optimizer, count: int) -> np.ndarray:
+        """A row for each of the next steps. At a fixed rate, more are worked out for the calls to come."""
+        is_fixed, counts = type(optimizer.lr) is float, [pack.memories[0].steps for pack in optimizer._minidl.packs]
+        key, first, table = self.ahead
+        wanted = optimizer.lr, [each - counts[0] for each in counts]
+        if not is_fixed or key != wanted or not first <= counts[0] <= first + len(table) - count:
+            length = max(count, AHEAD_STEPS) if is_fixed else count
+            ahead = np.array(optimizer.rates(length)), np.arange(1, length + 1)
+            table = np.array([each.evaluate(ahead) for each in self.tape.per_step], np.float32).T.copy()
+            _, first, _ = self.ahead = wanted, counts[0], table
+        return table[counts[0] - first :]
 
 
 def _rates(pack: Pack, ahead: tuple[np.ndarray, np.ndarray]) -> np.ndarray:

@@ -12,6 +12,7 @@ from minidl.layers.parameter import Parameter
 from minidl.layers.parts import find_parts
 from minidl.layers.scopes import Recalling, current
 from minidl.support import Books, Configurable, Shape, is_ours, real
+from minidl.support.configurable import assignments
 
 
 class LayerBooks(Books):
@@ -98,6 +99,7 @@ class Layer(Configurable):
             if is_assigned or layer._minidl.is_thawed:
                 layer._minidl.is_thawed = False if is_assigned else None
         self.note_scales()
+        assignments.last = object()
 
     def _release(self) -> None:
         """Let the layers inside follow this one again, but for those that have `lr_scale=0` themselves."""

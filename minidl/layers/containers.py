@@ -66,9 +66,11 @@ class Container(Layer):
 
     def check_input(self, x: np.ndarray) -> None:
         for path in self.paths():
-            movers, rest = _split_at_arithmetic(path)
-            if rest and type(rest[0]).check_input is not Layer.check_input:
-                rest[0].check_input(forward_along(movers, x, Context()) if movers else x)
+            for position, layer in enumerate(path):
+                if not only_moves_values(layer):  # it is the first to do arithmetic
+                    if type(layer).check_input is not Layer.check_input:
+                        layer.check_input(forward_along(path[:position], x, Context()) if position else x)
+                    break
 
     def _build_all(self, input_shape: Shape, rng: np.random.Generator, dtype: DTypeLike | None) -> None:
         if not self.built and overrides(self, "build"):
@@ -131,9 +133,3 @@ def only_moves_values(layer: Layer) -> bool:
     if isinstance(layer, Chain) and layer.applies_in_turn:
         return all(map(only_moves_values, layer.layers))
     return isinstance(layer, Rearranging) and not overrides(layer, "forward")
-
-
-def _split_at_arithmetic(path: Path) -> tuple[Path, Path]:
-    """The layers at the start that only move values, and the rest."""
-    count = next((i for i, layer in enumerate(path) if not only_moves_values(layer)), len(path))
-    return path[:count], path[count:]

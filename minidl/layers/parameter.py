@@ -10,6 +10,7 @@ from minidl import initializers
 from minidl.layers.scopes import current
 from minidl.support.arguments import Shape
 from minidl.support.budget import size_guard
+from minidl.support.configurable import assignments
 
 _NO_ARRAY = "A Parameter is not an array. Use its .value, as in x @ self.weights.value."
 
@@ -57,6 +58,11 @@ class Parameter:
     @grad.setter
     def grad(self, grad: np.ndarray) -> None:
         current.get().assign_grad(self, grad)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        object.__setattr__(self, name, value)
+        if name not in ("value", "grad"):  # which pass it on, if it is more than +=
+            assignments.last = object()
 
     def is_stray(self) -> bool:
         """Whether it is meant to learn, but nothing would train it."""

@@ -1,6 +1,5 @@
 """A whole model as JSON and arrays, and back."""
 
-import dataclasses
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -53,7 +52,7 @@ def describe(model: Sequential) -> tuple[Json, Tensors]:
         "rng": state.generator,
         "metrics": [name for name, metric in model.metrics.items() if metrics.BY_NAME.get(name) is metric],
         "history": {name: encoder.encode(np.array(row, float), name) for name, row in model.history.items()},
-        "seen": dataclasses.asdict(model._minidl.seen),
+        "seen": model._minidl.seen._asdict(),
     }, tensors
 
 

@@ -3,6 +3,7 @@
 import annotationlib
 import functools
 import inspect
+import types
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -41,6 +42,10 @@ def _keeps(cls: type, promise: str) -> bool:
 
 def _is_protocol(cls: type) -> bool:
     return cls is Configurable or (is_ours(cls) and Configurable in cls.__bases__)
+
+
+#: `last` stands for the last assignment to any layer, loss or parameter. While it is the same, none needs a look.
+assignments = types.SimpleNamespace(last=object())
 
 
 class Books:
@@ -89,6 +94,7 @@ class Configurable:
         if name in _own_arguments(type(self).__init__) and not self._minidl.is_new:
             value = self._checked(name, value)
         object.__setattr__(self, name, value)
+        assignments.last = object()
 
     def _checked(self, name: str, value: Any) -> Any:
         """A setting that is assigned later, as the constructor would have checked and kept it."""

@@ -127,7 +127,8 @@ class EarlyStopping(Monitor):
 
     def on_epoch_end(self, model: Sequential, epoch: int, figures: dict[str, float]) -> None:
         if self.improved(figures, self.min_delta):
-            self.best_epoch, self._waited, self._best = epoch, 0, TrainingState.snapshot(model)
+            self.best_epoch, self._waited = epoch, 0
+            self._best = TrainingState.snapshot(model, owners=[model.optimizer])
         else:
             self._waited += 1
             model.stop_training |= self._waited >= self.patience
