@@ -13,7 +13,7 @@ from minidl.layers import Context, Layer, Parameter
 from minidl.layers.scopes import Sandbox, current
 from minidl.losses import Loss, measuring
 from minidl.losses.base import parameters_of
-from minidl.support import Snapshot, is_ours, leaving_no_trace, overrides, validation
+from minidl.support import Snapshot, is_ours, leaving_no_trace, overrides, trees, validation
 from minidl.support.slopes import Slopes
 
 NUDGE = 0.02
@@ -36,7 +36,7 @@ def check_gradients(
 
     Args:
         subject: A layer, a whole model, or a loss.
-        x: A small batch of inputs, or of outputs for a loss.
+        x: A small batch of inputs, or of outputs for a loss. In a tuple or a dict, give indices as integers.
         targets: The targets, for a loss.
         training: Whether the layer runs as in training. Its random draws are the same in each run.
         seed: For the weights of a layer that is not built, the upstream gradient and the entries sampled.
@@ -50,15 +50,26 @@ def check_gradients(
         >>> check_gradients(Dense(3), [[0.5, -1.0]])
         >>> check_gradients(Huber(), [[0.3], [4.0]], [0, 1])
     """
-    rng, x = np.random.default_rng(seed), np.array(validation.numeric_array("x", x), np.float64, order="C")
-    validation.finite_range("x", x)
+    rng = np.random.default_rng(seed)
     if isinstance(subject, Layer) and targets is None:
+        is_tree = trees.is_several(x)
+        given = trees.mapped(
+            lambda each: validation.numeric_array("x", each), list(x) if isinstance(x, tuple) and not is_tree else x
+        )
+        # Among several inputs, those that are given as integers or truths are indices or masks.
+        whole = [each.dtype.kind != "f" for each in trees.leaves(given)] if is_tree else None
         with leaving_no_trace([*subject.walk(), *subject.state()]):
-            _check_layer(subject, x, training, rng)
+            _check_layer(subject, trees.mapped(_checked, given), whole, training, rng)
     elif isinstance(subject, Loss) and targets is not None:
-        _check_loss(subject, x, targets, rng)
+        _check_loss(subject, _checked(x), targets, rng)
     else:
         raise ValueError("Write check_gradients(layer, x) or check_gradients(loss, outputs, targets).")
+
+
+def _checked(values: Any) -> np.ndarray:
+    array = np.array(validation.numeric_array("x", values), np.float64, order="C")
+    validation.finite_range("x", array)
+    return array
 
 
 class _Trials:
@@ -83,21 +94,28 @@ class _Trials:
         return self.names.get(id(parameter), f"a {parameter!r} that it reads from elsewhere")
 
 
-def _check_layer(layer: Layer, x: np.ndarray, training: bool, rng: np.random.Generator) -> None:
+def _check_layer(layer: Layer, x: Any, whole: list[bool] | None, training: bool, rng: np.random.Generator) -> None:
     _set_dtype(layer, None)
-    layer.prepare(x.shape[1:], rng, np.float64)
+    layer.prepare(trees.row_shapes(x), rng, np.float64)
     trials = _Trials([*layer.walk()], dict(layer.named_parts()))
-    is_indices = _are_indices(layer, x, trials)
-    _check_slopes(layer, x, training, rng, trials, is_indices, nudged=False)
-    for array in [x] * (not is_indices) + [*trials.weights.values()]:
+    whole = whole or [_are_indices(layer, x, trials)]
+    smooth = {
+        name: each for (name, each), is_so in zip(trees.named("input", x).items(), whole, strict=True) if not is_so
+    }
+    _check_slopes(layer, x, training, rng, trials, smooth, nudged=False)
+    for array in [*smooth.values(), *trials.weights.values()]:
         array += NUDGE * rng.random(array.shape) * np.where(array == 0, 1, -array)  # [0, 1] stays [0, 1]
-    _check_slopes(layer, x, training, rng, trials, is_indices, nudged=True)
-    _check_promises(layer, x if len(x) > 1 else np.concatenate([x, x if is_indices else x / 2]), training, trials)
+    _check_slopes(layer, x, training, rng, trials, smooth, nudged=True)
+    twice = [
+        np.concatenate([each, each if is_so else each / 2]) for each, is_so in zip(trees.leaves(x), whole, strict=True)
+    ]
+    _check_promises(layer, x if len(trees.first(x)) > 1 else trees.filled(x, twice), training, trials)
     _set_dtype(layer, np.dtype(np.float32))
     with trials.one(np.float32), np.errstate(all="ignore"):
-        y = layer.forward(x.astype(np.float32), ctx := Context(training, 0).child(0, layer))
-        _check_stays_float32(f"{type(layer).__name__}.forward", y, *ctx._shared.losses)
-        _check_stays_float32(f"{type(layer).__name__}.backward", layer.backward(np.ones_like(y), ctx))
+        y = layer.forward(trees.mapped(np.float32, x), ctx := Context(training, 0).child(0, layer))
+        _check_stays_float32(f"{type(layer).__name__}.forward", *trees.leaves(y), *ctx._shared.losses)
+        x_grad = layer.backward(trees.mapped(np.ones_like, y), ctx)
+        _check_stays_float32(f"{type(layer).__name__}.backward", *trees.leaves(x_grad))
 
 
 def _set_dtype(layer: Layer, dtype: np.dtype | None) -> None:
@@ -119,35 +137,39 @@ def _are_indices(layer: Layer, x: np.ndarray, trials: _Trials) -> bool:
 
 def _check_slopes(
     layer: Layer,
-    x: np.ndarray,
+    x: Any,
     training: bool,
     rng: np.random.Generator,
     trials: _Trials,
-    is_indices: bool,
+    smooth: dict[str, np.ndarray],
     nudged: bool,
 ) -> None:
     name, seed = type(layer).__name__, int(rng.integers(2**32))
-    shares = np.random.default_rng(seed).random(len(x))
+    shares = np.random.default_rng(seed).random(len(trees.first(x)))
 
     def new_context() -> Context:
         root = Context(training, seed)
         root.shares = shares
         return root.child(0, layer)
 
-    def outputs() -> list[np.ndarray]:
+    def outputs() -> list[Any]:
         ctx = new_context()
         with trials.one():
-            return [np.array(layer.forward(x, ctx)), *ctx._shared.losses]
+            return [trees.mapped(np.array, layer.forward(x, ctx)), *ctx._shared.losses]
 
     def terms() -> np.ndarray:
         y, *added = outputs()
-        return np.concatenate([np.ravel(y * upstream), *(rows * shares for rows in added)])
+        return np.concatenate(
+            [*trees.leaves(trees.mapped(lambda a, b: np.ravel(a * b), y, upstream)), *(rows * shares for rows in added)]
+        )
 
     def gradients(needs_input_grad: bool = True, interrupted: bool = False, start: float = 0) -> list[Any]:
         with trials.one():
             layer.forward(x, ctx := new_context())
             if interrupted:
-                layer.forward(x[::-1].copy(), Context(training, seed + 1).child(0, layer))
+                layer.forward(
+                    trees.mapped(lambda each: each[::-1].copy(), x), Context(training, seed + 1).child(0, layer)
+                )
             ctx.needs_input_grad = needs_input_grad
             for parameter, value in parameters.items():
                 parameter.grad = np.full_like(value, start)
@@ -155,16 +177,17 @@ def _check_slopes(
                 _unchanged(x, f"{name}.backward changed its input"),
                 _unchanged(upstream, f"{name}.backward changed the incoming gradient"),
             ):
-                x_grad = copy.copy(layer.backward(upstream, ctx))
+                x_grad = trees.mapped(copy.copy, layer.backward(upstream, ctx))
             return [x_grad, *(parameter.grad - start for parameter in parameters)]
 
     with _unchanged(x, f"{name}.forward changed its input"):
         y = outputs()[0]
-    if y.dtype != np.float64:
-        raise AssertionError(f"{name}.forward turned float64 into {y.dtype}. Keep the input's dtype.")
-    if not np.allclose(y, outputs()[0], rtol=1e-13, atol=0, equal_nan=True):
-        raise AssertionError(f"{name}.forward differs from run to run. Draw random numbers from ctx.rng.")
-    upstream, parameters = rng.standard_normal(y.shape), dict(trials.weights)
+    for first, again in zip(trees.leaves(y), trees.leaves(outputs()[0]), strict=True):
+        if first.dtype != np.float64 and not (trees.is_tree(y) and first.dtype == bool):
+            raise AssertionError(f"{name}.forward turned float64 into {first.dtype}. Keep the input's dtype.")
+        if not np.allclose(first, again, rtol=1e-13, atol=0, equal_nan=True):
+            raise AssertionError(f"{name}.forward differs from run to run. Draw random numbers from ctx.rng.")
+    upstream, parameters = trees.mapped(lambda each: rng.standard_normal(each.shape), y), dict(trials.weights)
     x_grad, *grads = gradients()
     for parameter, grad, added in zip(parameters, grads, gradients(start=1)[1:], strict=True):
         if not np.allclose(grad, added, rtol=1e-9, atol=1e-6, equal_nan=True):
@@ -174,14 +197,15 @@ def _check_slopes(
             )
 
     slopes = Slopes(name + nudged * ", with values nudged", terms, rng, nudged)
-    if not is_indices:
-        slopes.compare("the gradient of input", x, x_grad)
+    for label, array in smooth.items():
+        slopes.compare(f"the gradient of {label}", array, trees.named("input", x_grad).get(label))
     for (parameter, value), grad in zip(parameters.items(), grads, strict=True):
         slopes.compare(f"the gradient of {trials.name_of(parameter)}", value, grad)
 
     if not _alike(grads, gradients(needs_input_grad=False)[1:]):
         raise AssertionError(f"{name}.backward must add to each .grad even if ctx.needs_input_grad is False.")
-    if not _alike([x_grad, *grads], gradients(interrupted=True)):
+    again, *others = gradients(interrupted=True)
+    if not _alike([*trees.leaves(x_grad), *grads], [*trees.leaves(again), *others]):
         raise AssertionError(
             f"{name}.backward is wrong if another forward comes between, as when a layer is used twice. "
             "Keep what backward needs on ctx, not on self."
@@ -196,8 +220,8 @@ def _check_stays_float32(name: str, *arrays: Any) -> None:
         )
 
 
-def _check_promises(layer: Layer, x: np.ndarray, training: bool, trials: _Trials) -> None:
-    parts = list(layer.walk())
+def _check_promises(layer: Layer, x: Any, training: bool, trials: _Trials) -> None:
+    parts, count = list(layer.walk()), len(trees.first(x))
     name = type(layer).__name__ + ", or a layer in it," * (len(parts) > 1)
 
     def run(rows: slice) -> tuple[list[np.ndarray], str | None]:
@@ -206,11 +230,12 @@ def _check_promises(layer: Layer, x: np.ndarray, training: bool, trials: _Trials
 
         def uniform(shape: tuple[int, ...]) -> np.ndarray:
             draw = np.random.default_rng(next(seeds)).random
-            return draw(shape, np.float32) if rows == ALL else draw((len(x), *shape[1:]), np.float32)[rows]
+            return draw(shape, np.float32) if rows == ALL else draw((count, *shape[1:]), np.float32)[rows]
 
         root = Context(training, rng, uniform)
         with trials.one() as before:
-            results = [layer.forward(x[rows], root.child(0, layer)), *root.losses]
+            y = layer.forward(trees.mapped(lambda each: each[rows], x), root.child(0, layer))
+            results = [*trees.leaves(y), *root.losses]
             if changed := before.changed():
                 return results, f"changes its {changed.partition('.')[2]}"
         uses_rng = rng.random() != np.random.default_rng(0).random()
@@ -220,7 +245,7 @@ def _check_promises(layer: Layer, x: np.ndarray, training: bool, trials: _Trials
     if fault and all(part.traceable for part in parts):
         raise AssertionError(f"{name} says traceable = True but {fault}. A replay would not repeat that.")
     if all(part.rowwise and not (training and part.uses_batch_statistics) for part in parts):
-        _check_rowwise(name, whole, lambda rows: run(rows)[0], len(x))
+        _check_rowwise(name, whole, lambda rows: run(rows)[0], count)
 
 
 def _check_loss(loss: Loss, outputs: np.ndarray, targets: ArrayLike, rng: np.random.Generator) -> None:
@@ -277,8 +302,8 @@ def _alike(these: list[Any], those: list[Any]) -> bool:
 
 
 @contextlib.contextmanager
-def _unchanged(array: np.ndarray, complaint: str) -> Iterator[None]:
-    before = array.copy()
+def _unchanged(arrays: Any, complaint: str) -> Iterator[None]:
+    before = trees.mapped(np.copy, arrays)
     yield
-    if not np.array_equal(array, before):
+    if not all(trees.leaves(trees.mapped(np.array_equal, arrays, before))):
         raise AssertionError(f"{complaint}. Make a new array instead.")

@@ -6,7 +6,7 @@ position: `(n, ..., classes)` has a class at each, and an array of `y_true`'s sh
 value. Rows `(n, k)` of nothing but 0 and 1 are never read as sequences: add an axis, `(n, k, 1)`, if they are.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -210,6 +210,11 @@ BY_NAME = {metric.__name__: metric for metric in (*OF_CHOICES, auc, r2)}
 def named(metrics: Iterable[Metric] | Metric) -> dict[str, Callable[..., float]]:
     """Names or functions as functions, under the names that the history will use."""
     found: dict[str, Callable[..., float]] = {}
+    if isinstance(metrics, Mapping):  # for each output
+        for output, own in metrics.items():
+            label = f"output_{output}" if isinstance(output, int) else output
+            found |= {f"{label}:{name}": function for name, function in named(own).items()}
+        return found
     for metric in [metrics] if isinstance(metrics, str) or callable(metrics) else metrics:
         function = BY_NAME.get(metric) if isinstance(metric, str) else metric
         if not callable(function):

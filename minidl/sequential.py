@@ -10,7 +10,7 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from minidl.engine import hints, intake, running
+from minidl.engine import carrying, hints, intake, running
 from minidl.engine.cache import Executors
 from minidl.engine.data import Seen, mean_loss
 from minidl.engine.state import TrainingState
@@ -19,11 +19,14 @@ from minidl.layers.base import LayerBooks
 from minidl.layers.containers import Chain, forward_along
 from minidl.layers.context import is_frozen
 from minidl.layers.padding import ends_padded
+from minidl.layers.parts import replace_parts
 from minidl.layers.scopes import current
 from minidl.losses import Loss
+from minidl.losses.several import Several, as_loss
 from minidl.metrics import Metric, named
 from minidl.optimizers import Optimizer
-from minidl.support import Shape, display, instance, overrides, whole
+from minidl.support import Shape, Snapshot, display, instance, overrides, trees, whole
+from minidl.support.configurable import assignments
 from minidl.training import scoring
 from minidl.training.callbacks import Callback, listed
 from minidl.training.fit import Fit
@@ -52,10 +55,13 @@ class Sequential(Chain):
 
     Args:
         layers: The layers, in order.
-        input_shape: The shape of one row. Without it, the model is built when it first sees data.
+        input_shape: The shape of one row, or a tuple or a dict of them. Without it, the model is built when it
+            first sees data.
         seed: Drives the initial weights, shuffling and dropout. Only the outermost model's counts.
         dtype: `"float32"` or `"float64"`.
-        loss: What `fit` minimises and `evaluate` reports.
+        loss: What `fit` minimises and `evaluate` reports: a loss, an [`Objective`][minidl.Objective], or a tuple or
+            a dict with a loss or None for each output.
+        loss_weights: What multiplies each of those losses, in the same form. One that is left out is 1.
         optimizer: What `fit` and `train_step` update with.
         lr_scale: Multiplies the updates of every layer inside. 0 freezes them.
 
@@ -79,10 +85,11 @@ class Sequential(Chain):
         self,
         layers: Iterable[Layer],
         *,
-        input_shape: Sequence[int] | int | None = None,
+        input_shape: Any = None,
         seed: int | None = None,
         dtype: DTypeLike = "float32",
-        loss: Loss | None = None,
+        loss: Any = None,
+        loss_weights: Any = None,
         optimizer: Optimizer | None = None,
         lr_scale: float = 1.0,
     ) -> None:
@@ -93,23 +100,23 @@ class Sequential(Chain):
         self.dtype = np.dtype(dtype)
         self.seed = None if seed is None else whole("seed", seed, least=0)
         self.rng = np.random.default_rng(self.seed)
-        self.input_shape: Shape | None = None
-        self.loss: Loss | None = None if loss is None else instance("loss", loss, Loss)
+        self.input_shape: Any = None
+        self.loss: Loss | None = None if loss is None else as_loss(loss, loss_weights)
         self.optimizer: Optimizer | None = None if optimizer is None else instance("optimizer", optimizer, Optimizer)
         self.history = History()
         self.metrics: scoring.Metrics = {}
         if self.layers and (known := self.layers[0]._minidl.seen):
-            self._minidl.seen = Seen(known.columns, None, known.x_range, known.split)
+            self._minidl.seen = known._replace(target_columns=None)
         if input_shape is not None:
-            sizes = input_shape if isinstance(input_shape, Sequence) else [input_shape]
-            self.build_for(tuple(whole("Each size in input_shape (no batch axis)", size) for size in sizes))
+            self.build_for(_as_shapes(input_shape))
 
     def fit(
         self,
         x: ArrayLike | Iterable[Any],
-        y: ArrayLike | None = None,
+        y: Any = None,
         *,
-        loss: Loss | None = None,
+        loss: Any = None,
+        loss_weights: Any = None,
         optimizer: Optimizer | None = None,
         epochs: int = 1,
         batch_size: int | None = 128,
@@ -127,9 +134,11 @@ class Sequential(Chain):
 
         Args:
             x: The inputs, `(n, ...)`: an array, a memory map, nested lists, a DataFrame or SciPy's sparse
-                rows. With no `y`, any iterable of batches `(x, y)` or `(x, y, sample_weight)`, taken as they come.
+                rows, or a tuple or a dict of those.
+                With no `y`, any iterable of batches `(x, y)` or `(x, y, sample_weight)`, taken as they come.
             y: The targets, as the loss takes them.
             loss: Becomes `self.loss`, so a later `fit` needs none.
+            loss_weights: For several losses, as in the constructor. They are remembered with them.
             optimizer: Becomes `self.optimizer`, likewise.
             epochs: How many passes to make.
             batch_size: Rows for each update. None is all of them.
@@ -142,12 +151,12 @@ class Sequential(Chain):
                 last ones if `shuffle` is False, and are the same for every model and every `fit` on this data.
             validation_steps: How many batches of a validation stream to score: its first, or a generator's next.
             metrics: Names from [`minidl.metrics`][minidl.metrics], or functions `f(y_true, y_pred)`. They
-                are remembered. The cross-entropies report accuracy by themselves.
+                are remembered. The cross-entropies report accuracy by themselves. A dict has those of each output.
             sample_weight: A weight in the loss for each row, `(n,)`, or for each position, such as `(n, steps)`.
             callbacks: See [`Callback`][minidl.Callback].
             verbose: Whether to show progress.
         """
-        loss, optimizer = self._required("loss", loss, Loss), self._required("optimizer", optimizer, Optimizer)
+        loss, optimizer = self._loss(loss, loss_weights), self._optimizer(optimizer)
         asked, hooks = self._metrics(metrics), listed(callbacks)
         with self._unbuilt_on_error():
             data = intake.training_source(self, x, y, sample_weight, loss, steps_per_epoch)
@@ -156,9 +165,9 @@ class Sequential(Chain):
             fit = Fit(self, data, held_out, loss, optimizer, asked, epochs, batch_size, shuffle, hooks, verbose)
         return fit.run()
 
-    def train_step(self, x: ArrayLike, y: ArrayLike, *, sample_weight: ArrayLike | None = None) -> float:
+    def train_step(self, x: Any, y: Any = None, *, sample_weight: ArrayLike | None = None) -> float:
         """Make one update on this batch with `self.loss` and `self.optimizer`. Returns the loss before it."""
-        loss, optimizer = self._required("loss", None, Loss), self._required("optimizer", None, Optimizer)
+        loss, optimizer = self._loss(None), self._optimizer(None)
         with self._unbuilt_on_error():
             data = intake.training_data(self, x, y, sample_weight, loss).weighed()
             optimizer.warn_if_spent()
@@ -169,27 +178,68 @@ class Sequential(Chain):
     def evaluate(
         self,
         x: ArrayLike | Iterable[Any],
-        y: ArrayLike | None = None,
+        y: Any = None,
         *,
-        loss: Loss | None = None,
+        loss: Any = None,
+        loss_weights: Any = None,
         metrics: Iterable[Metric] | None = None,
         sample_weight: ArrayLike | None = None,
         batch_size: int | None = None,
     ) -> dict[str, float]:
         """The loss and the metrics over all these rows. `loss` and `metrics` default to those of `fit`."""
-        loss = self._required("loss", loss, Loss)
+        loss = self._loss(loss, loss_weights)
         with self._unbuilt_on_error():
-            data = intake.source(self, intake.checker(self, loss), x, y, sample_weight)
+            data = intake.source(self, loss, intake.checker(self, loss), x, y, sample_weight)
             wanted = scoring.metrics_for(loss, self._metrics(metrics), data.first)
             return scoring.evaluate(self, data, loss, wanted, batch_size)
 
-    def predict(self, x: ArrayLike | Iterable[Any], *, batch_size: int | None = None) -> np.ndarray:
+    def predict(self, x: ArrayLike | Iterable[Any], *, batch_size: int | None = None) -> Any:
         """The outputs, `(n, ...)`, in a new array. Several threads may call this at once.
 
         `x` is as in `fit`, and its rows may have any shape that the weights fit. Large inputs are split into
         chunks by themselves, so `batch_size` is only for bounding the memory of a layer that is not `rowwise`.
         """
         return running.outputs_for(self, intake.input_source(self, x), batch_size)
+
+    def advance(self, x: Any, state: carrying.State | None = None) -> tuple[Any, carrying.State]:
+        """The outputs for the next steps of some sequences, `(n, steps, ...)`, and the state to pass with the next.
+
+        However the sequences are cut, the outputs joined are those of `predict` on the whole. A state never changes,
+        so it may be used twice, and `state[rows]` has some of its rows.
+        """
+        return carrying.advance(self, intake.inputs(self, x), state)
+
+    def replace(self, old: Layer, new: Layer) -> None:
+        """Put `new` wherever `old` stands, at any depth. It may hold `old`, and its own weights start unfrozen."""
+        layers = [*self.walk()]
+        if not any(old is layer for layer in layers[1:]):
+            raise ValueError(f"{old!r} is not a layer of this model. Pick one by indexing, as in model[2][0].")
+        added = [layer for layer in instance("new", new, Layer).walk() if all(layer is not each for each in layers)]
+        scales, before = self.scales(), Snapshot([*layers, *added])
+        try:
+            for layer in layers:
+                replace_parts(layer, {id(old): new})
+            if self.input_shape is not None:
+                self.prepare(self.input_shape, self.rng, self.dtype)
+        except BaseException:
+            before.restore()
+            raise
+        for layer in old.walk():
+            if layer.scales() and not any(scales[parameter] for parameter in layer.scales()):
+                layer._minidl.is_thawed = False
+        for layer in added[:1]:
+            layer._minidl.is_thawed = True
+        assignments.last = object()
+        self.note_scales()
+
+    @property
+    def loss_weights(self) -> Any:
+        """Those of several losses, or else None."""
+        return self.loss.weights if isinstance(self.loss, Several) else None
+
+    @loss_weights.setter
+    def loss_weights(self, weights: Any) -> None:
+        self.loss = as_loss(self.loss, weights)
 
     def activations(self, x: ArrayLike) -> list[np.ndarray]:
         """Each layer's output for `x`, as in `predict`."""
@@ -198,15 +248,16 @@ class Sequential(Chain):
         with hints.checking_shape(self, data):
             for layer in self.layers:
                 x = forward_along((layer,), x, ctx)
-                outputs.append(np.array(x, self.dtype, order="C"))
+                outputs.append(trees.mapped(lambda array: np.array(array, self.dtype, order="C"), x))
         return outputs
 
     def gradients(
         self,
         x: ArrayLike,
-        y: ArrayLike,
+        y: Any = None,
         *,
-        loss: Loss | None = None,
+        loss: Any = None,
+        loss_weights: Any = None,
         sample_weight: ArrayLike | None = None,
         training: bool = False,
     ) -> list[np.ndarray]:
@@ -214,7 +265,7 @@ class Sequential(Chain):
 
         By default this is the loss that `evaluate` reports. `training` turns on dropout and batch statistics.
         """
-        loss = self._required("loss", loss, Loss)
+        loss = self._loss(loss, loss_weights)
         with self._unbuilt_on_error():
             return running.gradients_on(self, intake.examples(self, x, y, sample_weight, loss), loss, training)
 
@@ -303,7 +354,13 @@ class Sequential(Chain):
     def saved_settings(self) -> dict[str, Any]:
         if overrides(self, "__init__"):
             return self.settings()
-        later = ("input_shape", "dtype", "loss", "optimizer")  # a model file sets these once the layers exist
+        later = (
+            "input_shape",
+            "dtype",
+            "loss",
+            "loss_weights",
+            "optimizer",
+        )  # a model file sets these once the layers exist
         return {name: value for name, value in self.settings().items() if name not in later}
 
     def _checked(self, name: str, value: Any) -> Any:
@@ -314,17 +371,20 @@ class Sequential(Chain):
                 layer.lr_scale = value
             self._minidl.passes_scale_on = True
         if name in ("loss", "optimizer"):
-            return None if value is None else instance(name, value, Loss if name == "loss" else Optimizer)
+            return value and (as_loss(value) if name == "loss" else instance(name, value, Optimizer))
         if name == "layers" and self.input_shape is not None:
             Chain(value := Chain(value).layers).prepare(self.input_shape, self.rng, self.dtype)
         return Chain(value).layers if name == "layers" else value
 
-    def _required(self, name: str, given: Any, kind: type) -> Any:
-        value = getattr(self, name) if given is None else given
-        if value is None:
-            example = {"loss": "CrossEntropy()", "optimizer": "Adam()"}[name]
-            raise ValueError(f"The model has no {name}. Pass one to Sequential or fit, such as {name}={example}.")
-        return instance(name, value, kind)
+    def _loss(self, given: Any, weights: Any = None) -> Loss:
+        if given is None and self.loss is None:
+            raise ValueError("The model has no loss. Pass one to Sequential or fit, such as loss=CrossEntropy().")
+        return as_loss(self.loss if given is None else given, weights)
+
+    def _optimizer(self, given: Any) -> Optimizer:
+        if given is None and self.optimizer is None:
+            raise ValueError("The model has no optimizer. Pass one to Sequential or fit, such as optimizer=Adam().")
+        return instance("optimizer", self.optimizer if given is None else given, Optimizer)
 
     def _metrics(self, given: Iterable[Metric] | None) -> scoring.Metrics:
         return self.metrics if given is None else named(given)
@@ -356,6 +416,16 @@ class Sequential(Chain):
 
     def _repr_html_(self) -> str:
         return display.html_table(summary.table(self, self.input_shape))
+
+
+def _as_shapes(given: Any) -> Any:
+    """What a user passed as `input_shape`."""
+    if isinstance(given, Mapping):
+        return {key: _as_shapes(member) for key, member in given.items()}
+    sizes = given if isinstance(given, Sequence) else [given]
+    if any(isinstance(each, tuple | list | Mapping) for each in sizes):
+        return tuple(map(_as_shapes, sizes))
+    return tuple(whole("Each size in input_shape (no batch axis)", size) for size in sizes)
 
 
 def load(path: str | os.PathLike[str]) -> Sequential:

@@ -15,7 +15,9 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from minidl.fast import PerStep, Symbol, Tape, TraceError
+from minidl.layers.calls import real_steps_in
 from minidl.layers.scopes import Scope, current
+from minidl.support import trees
 
 #: Takes arrays in any nest of lists and dicts, and a function that draws random numbers.
 type Code = Callable[[Any, Callable[..., Any]], Any]
@@ -171,11 +173,20 @@ class _Listener(Scope):
         if id(layer) not in self.listing.sealed:
             return layer_pass(layer, x, ctx)
 
-        def run_whole(*_: Any) -> tuple[Any, ...]:
-            return layer_pass(layer, x, ctx), ctx.real_steps, self.has_begun, [*ctx._shared.refused]
+        shared = ctx._shared
+        carried = shared.carried.after if shared.carried else []
+        earlier = len(carried)
 
-        given = layer, x, ctx.real_steps, ctx.training, ctx.frozen, ctx.needs_input_grad
-        y, ctx.real_steps, self.has_begun, ctx._shared.refused = self.operation(layer_pass, run_whole, given, {})
+        def run_whole(*_: Any) -> tuple[Any, ...]:
+            y = layer_pass(layer, x, ctx)
+            others = [ctx.real_steps_of(each) for each in trees.leaves(y)[1:]]
+            return y, ctx.real_steps, others, self.has_begun, [*shared.refused], carried[earlier:]
+
+        given = layer, x, real_steps_in(x, ctx), ctx.training, ctx.frozen, ctx.needs_input_grad
+        found = self.operation(layer_pass, run_whole, given, {})
+        y, ctx.real_steps, others, self.has_begun, shared.refused, carried[earlier:] = found
+        for array, real_steps in zip(trees.leaves(y)[1:], others, strict=True):
+            ctx.note_real_steps(array, real_steps)
         return y
 
 

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import operator
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from minidl.engine import backend
@@ -15,8 +16,9 @@ from minidl.layers.parts import find_parts
 from minidl.layers.scopes import Recalling, current
 from minidl.losses import Loss, QuadraticCost
 from minidl.losses.base import parameters_of
+from minidl.losses.several import Several, members_of
 from minidl.optimizers import Optimizer
-from minidl.support import Shape, notify, overrides
+from minidl.support import Shape, notify, overrides, trees
 from minidl.support.configurable import assignments
 from minidl.support.snapshots import is_same
 
@@ -34,16 +36,21 @@ class _Watch:
     only the promises and the parts inside are watched. A recording of it is checked by asking it again.
     """
 
-    def __init__(self, model: Chain, loss: Loss | None = None, loss_is_copied: bool = False) -> None:
+    def __init__(self, model: Chain, loss: Loss | None = None, in_use: Iterable[Any] = ()) -> None:
         layers, self.loss = [*model.walk()], loss
+        in_use = {*map(id, in_use)}  # a loss that is not has been copied, with all its attributes
         self.books = [layer._minidl for layer in layers]
         self.chains: list[Chain] = []
         self.users: list[Any] = []
         settled: list[Any] = [*model.state(), *parameters_of(loss).values()]
-        for part in [*layers, *filter(None, [loss])]:
+        for part in [
+            *layers,
+            *filter(None, [loss]),
+            *(each for each, _ in members_of(loss).values() if each is not loss),
+        ]:
             if isinstance(part, Chain) and part.applies_in_turn:
                 self.chains.append(part)  # a model's history and so on do not matter
-            elif _computes_itself(part) and not (part is loss and loss_is_copied):
+            elif _computes_itself(part) and (isinstance(part, Layer) or id(part) in in_use):
                 self.users.append(part)
             else:
                 settled.append(part)
@@ -53,7 +60,8 @@ class _Watch:
         self.last_assignment, self.assigned, self.held = assignments.last, self._assigned(), self._held()
         self.is_built_in = not any(map(is_users, layers))
         self.has_promised = all(map(has_promised, layers))
-        self.shapes: dict[Shape, Shape] = {}
+        self.shapes: dict[Any, Shape] = {}
+        self.is_causal = False
 
     def _assigned(self) -> list[Any]:
         values = [*itertools.chain(*self.settings), *[books.is_thawed for books in self.books]]
@@ -105,7 +113,8 @@ class Executors:
     def get(self, model: Chain, task: Task, loss: Loss | None, columns: list[str] | None) -> Executor:
         """The executor for this task, with a loss on targets that have these columns."""
         compiled = backend.compiled(model.dtype)
-        if kept := self.kept.get(key := (task, loss is None, compiled)):
+        has_trees = trees.is_tree(task.input_shape) or trees.is_tree(task.output_shape)
+        if kept := self.kept.get(key := (repr(task) if has_trees else task, loss is None, compiled)):
             watch, kept_for, executor = kept
             if watch.loss is loss and kept_for == columns and watch.holds():
                 return executor
@@ -115,7 +124,7 @@ class Executors:
         executor = self.new(model, task, loss and loss.for_columns(columns))
         if len(self.kept) >= MOST_KEPT:
             self.kept = {}
-        self.kept[key] = _Watch(model, loss, executor.plan.loss is not loss), columns, executor
+        self.kept[key] = _Watch(model, loss, executor.plan.parts), columns, executor
         return executor
 
     def new(self, model: Chain, task: Task, loss: Loss | None) -> Executor:
@@ -137,11 +146,11 @@ class Executors:
 
     def output_shape(self, model: Chain, input_shape: Shape) -> Shape:
         """The model's `output_shape`. For a user's layer it takes the shape that the layer last gave."""
-        watch = self.watch(model)
-        if input_shape not in watch.shapes or not watch.is_built_in:
+        watch, key = self.watch(model), trees.as_key(input_shape)
+        if key not in watch.shapes or not watch.is_built_in:
             with current.set(Recalling()):
-                watch.shapes[input_shape] = model.output_shape(input_shape)
-        return watch.shapes[input_shape]
+                watch.shapes[key] = model.output_shape(input_shape)
+        return watch.shapes[key]
 
     def report(self, model: Chain, input_shape: Shape, loss: Loss | None, optimizer: Optimizer | None) -> str:
         """Whether the model is compiled and, if not, why."""
@@ -154,8 +163,10 @@ class Executors:
         obstacle = obstacle or next(filter(None, met), None)
         if not obstacle and not backend.compiled(model.dtype):
             obstacle = "the back end is NumPy" if model.dtype == "float32" else "the kernels are float32 only"
-        if not obstacle and not isinstance(trial := self.new(model, task, QuadraticCost()), Eager):
-            obstacle = trial.trial_obstacle()
+        if not obstacle:
+            anything = trees.mapped(lambda _: QuadraticCost(), task.output_shape)
+            trial = self.new(model, task, Several(anything) if trees.is_tree(anything) else anything)
+            obstacle = None if isinstance(trial, Eager) else trial.trial_obstacle()
         if not obstacle and optimizer and not optimizer.traceable:
             return f"compiled, but for the update: {type(optimizer).__name__} does not say traceable = True"
         return f"not compiled: {obstacle}" if obstacle else "compiled"

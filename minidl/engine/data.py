@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minidl.layers import Standardize
-from minidl.support import Shape, real
+from minidl.losses.weighting import Weights
+from minidl.support import real, trees
 from minidl.support.sparse import SparseRows
-from minidl.support.validation import Range
+from minidl.support.trees import Tree
+from minidl.support.validation import BLOCK_VALUES, Range
 
 Rows = slice | np.ndarray
 #: By name, arrays or symbols with an entry for each row.
@@ -25,18 +27,21 @@ class Data:
     """The arrays are not copied. Rows are converted to `dtype` only as they are taken."""
 
     dtype: np.dtype
-    x: np.ndarray
+    #: All that a step takes rows from: `x`, `targets` and `weights`, or the members of trees of them.
+    arrays: Arrays
+    input_shape: Tree
     x_range: Range
+    #: How many values `x` has.
+    size: int = 0
+    #: The range of the inputs that the model has been trained on.
+    trained_range: Range | None = None
     #: The first layer, if its mean must be taken off `x` before `x` is narrowed to `dtype`.
     centring: Standardize | None = None
-    targets: Any = None
+    #: Those of the rows in the loss as a whole, and those in the figures of each output.
     weights: np.ndarray | None = None
-    weight_unit: float = 1.0
-    #: The weights of the positions within each row, and how many positions a row of weight 1 stands for.
-    position_weights: np.ndarray | None = None
-    positions: int = 1
-    #: The shape of one row of the model's outputs, if there are targets.
-    output_shape: Shape = ()
+    outputs: dict[str, Weights] = dataclasses.field(default_factory=dict)
+    #: The shape of one row of the model's outputs, if there are targets. With an objective, that of the targets.
+    output_shape: Tree = ()
     #: The names of the targets' columns.
     columns: list[str] | None = None
     #: The numbers of the rows that count, or None for all.
@@ -49,12 +54,27 @@ class Data:
     shape_is_checked: bool = True
 
     def __len__(self) -> int:
-        return len(self.x if self.chosen is None else self.chosen)
+        return len(next(iter(self.arrays.values())) if self.chosen is None else self.chosen)
+
+    @property
+    def x(self) -> Tree:
+        """The inputs, in their own form."""
+        return trees.gathered("x", self.input_shape, self.arrays)
+
+    @property
+    def x_shape(self) -> Tree:
+        """With the rows, for messages."""
+        return trees.mapped(lambda array: array.shape, self.x)
 
     @property
     def rows(self) -> np.ndarray:
         """The numbers of the rows that count."""
-        return np.arange(len(self.x)) if self.chosen is None else self.chosen
+        return np.arange(len(self)) if self.chosen is None else self.chosen
+
+    def blocks(self, fewest: int = 1) -> Iterator[slice]:
+        """Runs of the rows that count, small enough to work on however many there are."""
+        step = max(fewest, BLOCK_VALUES // trees.size(self.input_shape))
+        return (slice(start, start + step) for start in range(0, len(self), step))
 
     @property
     def first(self) -> Data:
@@ -73,27 +93,15 @@ class Data:
         """The same arrays, of which these rows count."""
         return dataclasses.replace(self, chosen=rows)
 
-    def with_arrays(self, arrays: Arrays) -> Data:
-        """With these in the place of its `arrays`."""
-        x, targets, weights = arrays["x"], arrays.get("targets"), arrays.get("weights")
-        return dataclasses.replace(self, x=x, targets=targets, position_weights=weights)
-
-    def with_inputs(self, x: np.ndarray) -> Data:
+    def with_inputs(self, x: Tree) -> Data:
         """The targets of the rows that count, for other inputs."""
-        rest = {name: array[self.rows] for name, array in self.arrays.items() if name != "x"}
-        return dataclasses.replace(self.with_arrays(rest | {"x": x}), centring=None, chosen=None)
+        rest = {name: array[self.rows] for name, array in self.arrays.items() if not name.startswith("x")}
+        arrays, shapes = trees.named("x", x) | rest, trees.row_shapes(x)
+        return dataclasses.replace(self, arrays=arrays, input_shape=shapes, centring=None, chosen=None)
 
     def copy(self) -> Data:
         """With arrays of its own, since a stream may fill the same ones again."""
-        return self.with_arrays(copy.deepcopy(self.arrays))
-
-    @property
-    def arrays(self) -> Arrays:
-        """All that a step takes rows from."""
-        if self.targets is None:
-            return {"x": self.x}
-        weights = {} if self.position_weights is None else {"weights": self.position_weights}
-        return {"x": self.x, "targets": self.targets} | weights
+        return dataclasses.replace(self, arrays=copy.deepcopy(self.arrays))
 
     def chunk(self, chunk: slice) -> Arrays:
         """Some of the rows that count."""
@@ -117,22 +125,23 @@ class Data:
             picked.setflags(write=False)
         else:  # take() is the quicker, but would first copy the whole of an array that is not plain
             picked = array.take(rows, axis=0) if array.flags.c_contiguous and array.flags.aligned else array[rows]
-        if self.centring and array is self.x:
+        if self.centring and array is self.arrays["x"]:
             mean = self.centring.mean.stored
             picked = (picked.reshape(-1, len(mean)) - mean).reshape(picked.shape)
         return np.ascontiguousarray(picked if picked.flags.aligned else picked.copy(), self.dtype)
 
-    def for_layers(self, rows: Rows = slice(None)) -> np.ndarray:
+    def for_layers(self, rows: Rows = slice(None)) -> Tree:
         """Some rows of `x` for the layers themselves, of which the first may do its own narrowing."""
-        return self.x[rows].astype(np.float64) if self.centring else self.take(self.x, rows)
+        if self.centring:
+            return self.x[rows].astype(np.float64)
+        return trees.mapped(lambda array: self.take(array, rows), self.x)
 
     def weighed(self, unit: float | None = None) -> Data:
         """With the weights counted in this unit, which is by default the mean weight of the rows that count."""
         if self.weights is None and unit in (None, 1):
             return self
-        weights = np.ones(len(self.x)) if self.weights is None else self.weights
-        unit = unit or float(weights[self.rows].mean())
-        return dataclasses.replace(self, weights=weights / unit, weight_unit=unit)
+        weights = np.ones(len(self)) if self.weights is None else self.weights
+        return dataclasses.replace(self, weights=weights / (unit or float(weights[self.rows].mean())))
 
     def shares(self, batches: np.ndarray) -> np.ndarray:
         """Each row's share of its batch's loss, for row numbers of shape (batches, size).
@@ -143,15 +152,15 @@ class Data:
             return np.full(batches.shape, 1 / batches.shape[1], self.dtype)
         return (self.weights[batches] / batches.shape[1]).astype(self.dtype)
 
-    def weights_of(self, rows: Rows, results: Arrays) -> np.ndarray | None:
-        """These rows' weights as they were given, less any part that is padding; or None if all are 1."""
+    def weights_of(self, rows: Rows, results: Arrays, key: str = "") -> np.ndarray | None:
+        """These rows' weights in the figures of one output, less any part that is padding; or None if all are 1."""
         weights, counted = (
-            None if self.weights is None else self.weights[rows] * self.weight_unit,
-            results.get("counted"),
+            self.outputs[key].of_rows if key in self.outputs else self.weights,
+            results.get("counted" + key),
         )
         if counted is None:
-            return weights
-        return counted.astype(np.float64) if weights is None else weights * counted
+            return None if weights is None else weights[rows]
+        return counted.astype(np.float64) if weights is None else weights[rows] * counted
 
 
 def mean_loss(losses: np.ndarray, weights: np.ndarray | None) -> float:
@@ -169,24 +178,31 @@ class Seen(NamedTuple):
     x_range: Range | None = None
     #: What fixes the validation split: a seed to shuffle by, or "tail".
     split: int | str | None = None
+    #: The columns of the tables in a tuple or a dict, under names such as `x['facts']`.
+    of_members: dict[str, list[str]] | None = None
+
+    def columns_of(self, member: str) -> list[str] | None:
+        """Those that this member was trained with, if it was a table."""
+        return (self.of_members or {}).get(member)
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Seen:
         """From what `_asdict` gave."""
-        match fields:
+        match {"of_members": None} | fields:
             case {
                 "columns": None | list() as columns,
                 "target_columns": None | list() as target_columns,
                 "x_range": None | [float(), float()] as x_range,
                 "split": None | int() | "tail" as split,
+                "of_members": None | dict() as of_members,
             } if not isinstance(split, int) or split >= 0:
-                return cls(columns, target_columns, x_range and (x_range[0], x_range[1]), split)
+                return cls(columns, target_columns, x_range and (x_range[0], x_range[1]), split, of_members)
         raise ValueError("its record of the training data is damaged")
 
     def after(self, data: Data) -> Seen:
         """What a model that has seen this will have seen once it trains on `data`."""
         seen, ends = data.seen or self, (*data.x_range, *(self.x_range or ()))
-        return Seen(seen.columns, seen.target_columns, (min(ends), max(ends)), seen.split)
+        return Seen(seen.columns, seen.target_columns, (min(ends), max(ends)), seen.split, seen.of_members)
 
     def split_rows(self, count: int, fraction: float) -> tuple[np.ndarray, np.ndarray]:
         """The numbers of the training rows and of the validation rows."""

@@ -14,8 +14,9 @@ from minidl.engine.data import Data
 from minidl.layers import GlobalAvgPool2D, Layer, Parameter, RandomShift, Standardize
 from minidl.layers.scopes import StrayParameterError
 from minidl.layers.windows import Windowed
-from minidl.support import Shape, is_ours, overrides, warn
+from minidl.support import is_ours, overrides, trees, warn
 from minidl.support.snapshots import patched
+from minidl.support.trees import Tree
 from minidl.support.validation import BLOCK_VALUES, Range, all_finite
 
 if TYPE_CHECKING:
@@ -26,25 +27,26 @@ CHANNELS_LAST = "Channels come last: pass x.transpose(0, 2, 3, 1)."
 # Shapes
 
 
-def output_shape(model: Sequential, shape: Shape) -> Shape:
-    """The shape of an output row for an `x` of this shape, provided that the model's weights fit its rows."""
+def output_shape(model: Sequential, data: Data) -> Tree:
+    """The shape of an output row, provided that the model's weights fit these rows."""
     built, executors = model.input_shape, model._minidl.executors
-    if built is None or shape[1:] == built:
-        return executors.output_shape(model, shape[1:])
-    check_features(model, shape)
+    if data.input_shape == built:
+        return executors.output_shape(model, built)
+    check_features(model, data)
     try:
-        return executors.output_shape(model, shape[1:])
+        return executors.output_shape(model, data.input_shape)
     except (ValueError, IndexError) as error:
         raise ValueError(
-            f"The model was built for rows of shape {built}, and does not take x of shape {shape}. "
-            + f"{_fix(shape, built)} {error}".strip()
+            f"The model was built for rows of shape {built}, and does not take x of shape {data.x_shape}. "
+            + f"{_fix(data.x_shape, built)} {error}".strip()
         ) from None
 
 
-def check_features(model: Sequential, shape: Shape) -> None:
+def check_features(model: Sequential, data: Data) -> None:
     """A user's weights might broadcast over another number of features without complaint. Indices have none."""
-    built = model.input_shape or ()
-    if shape[1:][-1:] == built[-1:] or any(layer.takes_indices for layer in model.walk()):
+    built, shape = model.input_shape, data.x_shape
+    features = [[each[-1:] for each in trees.leaves(shapes)] for shapes in (built, data.input_shape)]
+    if features[0] == features[1] or any(layer.takes_indices for layer in model.walk()):
         return
     for layer in model.walk():
         if overrides(layer, "forward") and any(isinstance(part, Parameter) for _, part in layer.parts()):
@@ -60,13 +62,15 @@ def checking_shape(model: Sequential, data: Data) -> Iterator[None]:
         yield
     except Exception:
         if not data.shape_is_checked:
-            output_shape(model, data.x.shape)
+            output_shape(model, data)
         raise
     if not data.shape_is_checked:
-        output_shape(model, data.x.shape)
+        output_shape(model, data)
 
 
-def _fix(shape: Shape, built: Shape) -> str:
+def _fix(shape: Tree, built: Tree) -> str:
+    if trees.is_tree(built):
+        return ""
     if len(shape) == len(built) and (shape[-1] == built[-1] or len(built) == 1):
         return "For one sample, add the batch axis: x[None]."
     if len(shape) == len(built) + 1 == 4 and shape[1] == built[-1] != shape[-1]:
@@ -80,11 +84,17 @@ def _fix(shape: Shape, built: Shape) -> str:
     return ""
 
 
-def check_channels_last(model: Sequential, shape: Shape) -> None:
+def check_channels_last(model: Sequential, data: Data) -> None:
     """Refuse to build a model for images whose channels seem to come first."""
     first = next((layer for layer in model.in_turn() if not isinstance(layer, Standardize)), None)
     takes_images = isinstance(first, Windowed | RandomShift | GlobalAvgPool2D)
-    if takes_images and len(shape) == 4 and shape[1] in (1, 3, 4) and min(shape[2:]) > 4:
+    if (
+        takes_images
+        and "x" in data.arrays
+        and len(shape := data.x_shape) == 4
+        and shape[1] in (1, 3, 4)
+        and min(shape[2:]) > 4
+    ):
         raise ValueError(
             f"x has shape {shape}, which would mean {shape[3]} channels. {CHANNELS_LAST} "
             f"If there really are so many, give the model input_shape={shape[1:]}."

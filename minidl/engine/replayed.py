@@ -16,7 +16,7 @@ from minidl.layers import Context
 from minidl.layers.scopes import current
 from minidl.optimizers import Optimizer
 from minidl.optimizers.packing import Layout
-from minidl.support import Configurable, is_ours
+from minidl.support import Configurable, is_ours, trees
 from minidl.support.lanes import dealt
 
 MOST_CHUNKS = 64  # a batch with more gains nothing from one tape, and is replayed chunk by chunk
@@ -139,7 +139,8 @@ class Replayed:
     def trial_obstacle(self) -> str | None:
         """What keeps a step from being recorded, found with no data, for a loss whose targets are like the outputs."""
         task, layouts = self.plan.task, [Layout([*self.plan.learners])] if self.plan.learners else []
-        shapes = ("x", (2, *task.input_shape)), ("targets", (2, *task.output_shape)), ("shares", (2,))
+        rows = trees.named("x", task.input_shape) | trees.named("targets", task.output_shape) | {"shares": ()}
+        shapes = tuple((name, (2, *shape)) for name, shape in rows.items())
         tape = self._recorded(ChunkTape, step.learn, shapes, layouts)
         return tape if isinstance(tape, str) else None
 

@@ -1,12 +1,13 @@
 """Rearrangements of a list of layers that give the same function for less work."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from minidl import ops
-from minidl.layers import GELU, Context, Dense, Layer, LeakyReLU, MaxPool2D, ReLU, Sigmoid, Softmax, Tanh
+from minidl.layers import GELU, Context, Dense, Layer, LeakyReLU, MaxPool2D, Parallel, ReLU, Sigmoid, Softmax, Tanh
 from minidl.layers.containers import Chain
 from minidl.layers.context import is_frozen
 from minidl.layers.conv import Conv2D
@@ -14,7 +15,8 @@ from minidl.layers.pooling import MaxPool1D, Pool2D
 from minidl.layers.windows import Windowed
 from minidl.losses import Loss
 from minidl.losses.probabilities import LogLoss
-from minidl.support import Pair, Shape, is_ours, overrides, pair
+from minidl.losses.several import Several
+from minidl.support import Pair, Shape, is_ours, overrides, pair, trees
 
 ELEMENTWISE = (GELU, LeakyReLU, ReLU, Sigmoid, Tanh)
 
@@ -29,11 +31,25 @@ def rearranged(model: Layer, input_shape: Shape, centred: bool) -> list[Layer]:
     return layers
 
 
-def join_head(layers: list[Layer], loss: Loss | None) -> tuple[list[Layer], Layer | None, Loss | None]:
+def join_head(layers: list[Layer], loss: Loss | None) -> tuple[list[Layer], Any, Loss | None]:
     """Join a final Softmax with CrossEntropy, or Sigmoid with BinaryCrossEntropy, into the form on logits.
 
-    Returns the layers up to the logits, the activation that was taken off, and the loss to use.
+    Returns the layers up to the logits, the activation that was taken off or a tree of them, and the loss to use.
     """
+    if isinstance(loss, Several) and layers and type(fork := layers[-1]) is Parallel and fork.merge is None:
+        paths, heads, losses = [], [], []
+        for path, (key, _) in zip(fork.paths(), trees.members_of(fork.branches), strict=True):
+            member = loss.losses[key]
+            member = Several(member) if trees.is_tree(member) else member
+            path, head, member = join_head([leaf for layer in path for leaf in flattened(layer)], member)
+            paths, heads, losses = (
+                [*paths, tuple(path)],
+                [*heads, head],
+                [*losses, member.losses if isinstance(member, Several) else member],
+            )
+        joined = copy.copy(fork)
+        vars(joined)["branches"] = fork.together(paths)
+        return [*layers[:-1], joined], fork.together(heads), loss.with_losses(fork.together(losses))
     if not isinstance(loss, LogLoss) or not layers:
         return layers, None, loss
     last = type(layers[-1])
@@ -47,6 +63,11 @@ def join_head(layers: list[Layer], loss: Loss | None) -> tuple[list[Layer], Laye
     if not loss.from_logits and last is loss.activation and not overrides(loss, "rows", "at_each_position", "__call__"):
         return layers[:-1], layers[-1], loss.but(from_logits=True)
     return layers, None, loss
+
+
+def activated(head: Any, logits: Any, ctx: Context) -> Any:
+    """The outputs, given what `join_head` took off."""
+    return trees.mapped(lambda layer, each: each if layer is None else layer.forward(each, ctx), head, logits)
 
 
 class _Frozen(Chain):

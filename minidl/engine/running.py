@@ -2,8 +2,8 @@
 
 import contextlib
 import copy
+import dataclasses
 import itertools
-import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -12,19 +12,21 @@ import numpy as np
 from minidl.engine import chunks, hints, step
 from minidl.engine.cache import Executor
 from minidl.engine.data import Arrays, Data
-from minidl.engine.plan import Task
+from minidl.engine.plan import Plan, Task
 from minidl.engine.state import TrainingState
 from minidl.engine.streams import Source
-from minidl.layers import Context, Embedding, Layer, Standardize
+from minidl.layers import Context, Layer, Standardize
 from minidl.layers.activations import Sigmoid, Softmax, inside
 from minidl.layers.containers import Chain
 from minidl.layers.scopes import Pass, Recalling, current
 from minidl.layers.sizes import values_per_row
 from minidl.layers.steps import without_padding
 from minidl.losses import Loss
+from minidl.losses.several import Several
 from minidl.optimizers.packing import Layout, Pack
-from minidl.support import is_ours, leaving_no_trace
+from minidl.support import is_ours, leaving_no_trace, trees
 from minidl.support.threads import blas_threads_for
+from minidl.support.trees import Tree
 from minidl.support.validation import all_finite
 
 if TYPE_CHECKING:
@@ -45,9 +47,9 @@ class DivergenceError(ValueError, ArithmeticError):
     """
 
 
-def executor_for(model: Sequential, data: Data, loss: Loss | None = None, **wants: bool) -> Executor:
+def executor_for(model: Sequential, data: Data, loss: Loss | None = None, **wants: Any) -> Executor:
     """What runs the layers, and perhaps a loss, on rows like these. `wants` are fields of a `Task`."""
-    task = Task(data.x.shape[1:], data.output_shape, data.centring is not None, **wants)
+    task = Task(data.input_shape, data.output_shape, data.centring is not None, **wants)
     return model._minidl.executors.get(model, task, loss, data.columns)
 
 
@@ -100,7 +102,7 @@ def _cause_of_divergence(model: Sequential, executor: Executor, data: Data, rows
     batch = data.batch(rows) | {"shares": data.shares(rows[None])[0]}
     grads = {each: np.zeros_like(each.stored) for each in plan.learners}
     with leaving_no_trace([*plan.users_parts, *plan.statistics]), np.errstate(all="ignore"), Pass(grads):
-        return hints.first_not_finite(model, plan.loss, lambda: step.learn(plan, ctx, batch))
+        return hints.first_not_finite(model, plan.objective or plan.loss, lambda: step.learn(plan, ctx, batch))
 
 
 def gradients_on(model: Sequential, data: Data, loss: Loss, training: bool) -> list[np.ndarray]:
@@ -133,46 +135,51 @@ def showing_gradients(model: Sequential) -> Iterator[None]:
                 parameter.stored_grad[...] = 0
 
 
-def outputs_for(model: Sequential, source: Source, batch_size: int | None) -> np.ndarray:
-    """The outputs for all the rows, in a new array."""
+def outputs_for(model: Sequential, source: Source, batch_size: int | None) -> Tree:
+    """The outputs for all the rows, in new arrays."""
     if isinstance(source, Data):
         if source.shape_is_checked:
-            return infer(model, source, None, batch_size)["outputs"]
+            return Plan.outputs_in(*infer(model, source, None, batch_size))
         with hints.checking_shape(model, source):
-            return infer(model, source, None, batch_size)["outputs"]
+            return Plan.outputs_in(*infer(model, source, None, batch_size))
     outputs = [outputs_for(model, data, batch_size) for data in source.pieces()]
-    if len(shapes := {each.shape[1:] for each in outputs}) > 1:
-        raise ValueError(f"The batches give outputs of shapes {sorted(shapes)}: call predict on each by itself.")
-    return np.concatenate(outputs)
+    if len(shapes := {str(trees.row_shapes(each)) for each in outputs}) > 1:
+        raise ValueError(
+            f"The batches give outputs of shapes {', '.join(sorted(shapes))}: call predict on each by itself."
+        )
+    return trees.mapped(lambda *pieces: np.concatenate(pieces), *outputs)
 
 
-def infer(model: Sequential, data: Data, loss: Loss | None, batch_size: int | None, **wants: bool) -> Arrays:
-    """The plan's results for the rows that count, in new arrays."""
+def infer(
+    model: Sequential, data: Data, loss: Loss | None, batch_size: int | None, **wants: bool
+) -> tuple[Plan, Arrays]:
+    """A plan, and its results for the rows that count, in new arrays."""
     executor = executor_for(model, data, loss, **wants)
-    if executor.plan.rowwise or batch_size is not None or not _is_worth_splitting(model, data):
-        return executor.infer(data, batch_size)
+    plan = executor.plan
+    if plan.rowwise or batch_size is not None or not _is_worth_splitting(model, plan, data):
+        return plan, executor.infer(data, batch_size)
     # A layer that must see all the rows at once need not make its neighbours hold them all too.
-    *runs, last = [[*run] for _, run in itertools.groupby(executor.plan.fixed, _is_rowwise)] or [[]]
+    *runs, last = [[*run] for _, run in itertools.groupby(plan.fixed, _is_rowwise)] or [[]]
     if loss and not (loss.rowwise or runs):
         runs, last = [last], []
     added = []
     for run in runs:
-        found = _part(model, run, Task(data.x.shape[1:], is_checked=False)).infer(data.with_arrays({"x": data.x}))
-        data = data.with_inputs(found["outputs"])
+        executor = _part(model, run, Task(data.input_shape, is_checked=False))
+        found = executor.infer(dataclasses.replace(data, arrays=trees.named("x", data.x)))
+        data = data.with_inputs(executor.plan.outputs_in(found))
         added += [found["losses"]] if "losses" in found else []
-    task = Task(data.x.shape[1:], data.output_shape, is_checked=False, **wants)
-    head = [executor.plan.head] if executor.plan.head else []
-    results = _part(model, last + head, task, loss and loss.for_columns(data.columns)).infer(data)
-    return results | {"losses": sum(added, results["losses"])} if loss else results
+    task = Task(data.input_shape, data.output_shape, is_checked=False, **wants)
+    executor = _part(model, [*last, *filter(None, [plan.head])], task, loss and loss.for_columns(data.columns))
+    results = executor.infer(data)
+    return executor.plan, results | {"losses": sum(added, results["losses"])} if loss else results
 
 
-def _is_worth_splitting(model: Sequential, data: Data) -> bool:
-    if len(data) < 16 or any(isinstance(each, Embedding) and each.padding is not None for each in model.walk()):
+def _is_worth_splitting(model: Sequential, plan: Plan, data: Data) -> bool:
+    if len(data) < 16 or plan.objective or isinstance(plan.loss, Several) or any(each._pads for each in model.walk()):
         return False  # which steps are padding would be lost between the parts
-    assert model.input_shape is not None
     with current.set(Recalling()):
-        growth = values_per_row(model.layers, model.input_shape) / math.prod(model.input_shape)
-    return len(data) * math.prod(data.x.shape[1:]) * growth > 8 * chunks.CHUNK_VALUES
+        growth = values_per_row(model.layers, model.input_shape) / trees.size(model.input_shape)
+    return len(data) * trees.size(data.input_shape) * growth > 8 * chunks.CHUNK_VALUES
 
 
 def _is_rowwise(layer: Layer) -> bool:
@@ -185,7 +192,7 @@ def _part(model: Sequential, layers: list[Layer], task: Task, loss: Loss | None 
     return model._minidl.executors.new(part, task, loss)
 
 
-def open_forward(model: Sequential, data: Data, ctx: Context) -> np.ndarray:
+def open_forward(model: Sequential, data: Data, ctx: Context) -> Tree:
     """The forward pass of a user's own loop."""
     ctx.forward_passes, ctx.real_steps = ctx.forward_passes + 1, None
     ctx.largest_product = len(data) * max((np.size(each.stored) for each in model.state()), default=0)
@@ -193,7 +200,7 @@ def open_forward(model: Sequential, data: Data, ctx: Context) -> np.ndarray:
         return Chain.forward(model, data.for_layers(), ctx)
 
 
-def open_backward(model: Sequential, grad: np.ndarray, ctx: Context) -> np.ndarray:
+def open_backward(model: Sequential, grad: np.ndarray, ctx: Context) -> Tree:
     """The input's gradient. Frozen parameters gather none, and padded steps teach nothing."""
     if ctx.forward_passes > 1:
         raise ValueError(
@@ -204,7 +211,7 @@ def open_backward(model: Sequential, grad: np.ndarray, ctx: Context) -> np.ndarr
     _unsaturate(model, ctx)
     scales, outer = model.note_scales(), current.get()
     with blas_threads_for(getattr(ctx, "largest_product", 0)), current.set(_OpenLoop(outer, scales)):
-        return Chain.backward(model, without_padding(grad, ctx.real_steps), ctx)
+        return Chain.backward(model, grad if trees.is_tree(grad) else without_padding(grad, ctx.real_steps), ctx)
 
 
 class _OpenLoop(Pass):

@@ -17,10 +17,10 @@ type Work = Callable[[Plan, Context, Arrays], Arrays]
 # --8<-- [start:learn]
 def learn(plan: Plan, ctx: Context, batch: Arrays) -> Arrays:
     """Forward, loss and backward, which adds to the gradients."""
-    outputs = plan.forward(batch["x"], ctx)
-    measured = plan.measure(outputs, batch, ctx)
-    backward_along(plan.learning, measured.grad, ctx)
-    return plan.results(outputs, measured, ctx)
+    outputs = plan.forward(batch, ctx)
+    losses, grad = plan.measure(outputs, batch, ctx)
+    backward_along(plan.learning, grad, ctx)
+    return plan.results(outputs, losses, ctx)
 
 
 # --8<-- [end:learn]
@@ -28,8 +28,8 @@ def learn(plan: Plan, ctx: Context, batch: Arrays) -> Arrays:
 
 def infer(plan: Plan, ctx: Context, batch: Arrays) -> Arrays:
     """The forward pass, and the loss if there is one."""
-    outputs = plan.forward(batch["x"], ctx)
-    return plan.results(outputs, plan.measure(outputs, batch, ctx) if plan.loss else None, ctx)
+    outputs = plan.forward(batch, ctx)
+    return plan.results(outputs, plan.measure(outputs, batch, ctx)[0] if plan.loss else {}, ctx)
 
 
 def total_gradients(lanes: Sequence[Sequence[Any]], shares: Any, counted: Any) -> None:

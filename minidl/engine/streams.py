@@ -8,8 +8,9 @@ from typing import Any
 
 from minidl.engine.data import Data
 from minidl.losses.weighting import NothingToMeasureError
-from minidl.support import Shape
+from minidl.support import Shape, trees
 from minidl.support.sparse import is_sparse
+from minidl.support.trees import is_several
 
 
 class OnePassError(ValueError):
@@ -22,11 +23,17 @@ def is_stream(x: Any, input_shape: Shape | None, has_targets: bool) -> bool:
         return False
     if not isinstance(x, Sequence) or not x:
         return not isinstance(x, Sequence)
-    if isinstance(x, tuple) and all(map(_rank, x)):
-        return False  # several inputs
+    if is_several(x) and not (has_targets and all(isinstance(batch, tuple) for batch in x)):
+        return False
+    if (
+        is_several(x[0])
+        and not has_targets
+        and (trees.is_tree(input_shape) or is_several(x[0][0] if isinstance(x[0], tuple) else x[0]))
+    ):
+        return True
     parts = x[0] if isinstance(x[0], tuple | list) else [x[0]]
     if has_targets:
-        return parts is x[0] and len(parts) in (2, 3) and _rank(parts[0]) > 0
+        return parts is x[0] and len(parts) in (2, 3) and (_rank(parts[0]) > 0 or is_several(parts[0]))
     if len(parts) in (2, 3) and _rank(parts[0]) > _rank(parts[1]) > 0:
         return True  # a row cannot be made of arrays of two ranks
     return input_shape is not None and len(parts) > 0 and _rank(parts[0]) == len(input_shape) + 1
@@ -43,7 +50,9 @@ class Stream:
     batches: Iterable[Any]
     check: Callable[..., Data]
     name: str
-    has_targets: bool = True
+    #: Whether a batch is taken apart into those three, and whether it must then have a `y`.
+    is_split: bool = True
+    needs_y: bool = True
     #: How many batches make a pass, if not all that there are.
     steps: int | None = None
     #: Whether such a pass goes on from the last even where it could start afresh.
@@ -83,7 +92,7 @@ class Stream:
     def checked_by(self, check: Callable[..., Data]) -> Stream:
         """The same batches for another model."""
         self.needs_restart("scoring the model in a checkpoint")
-        return Stream(self.batches, check, self.name, steps=self.steps)
+        return Stream(self.batches, check, self.name, needs_y=self.needs_y, steps=self.steps)
 
     def needs_restart(self, purpose: str, fix: str = "") -> None:
         """Refuse a stream that can be read only once."""
@@ -107,7 +116,7 @@ class Stream:
             if self.on_batch and not has_end:
                 self.on_batch(self.name, number)
             try:
-                data = self.check(*self._parts(batch))
+                data = self.check(*parts_of(batch, self.needs_y)) if self.is_split else self.check(batch)
             except NothingToMeasureError:
                 continue
             except ValueError as error:
@@ -117,13 +126,15 @@ class Stream:
         if is_empty:
             raise ValueError(f"{self.name} gave no batches to measure. A generator is empty once it has been read.")
 
-    def _parts(self, batch: Any) -> Sequence[Any]:
-        is_group = isinstance(batch, tuple | list) and 0 < len(batch) < 4
-        if not self.has_targets:
-            return [batch[0] if is_group and _rank(batch[0]) else batch]
-        if not is_group or len(batch) == 1:
+
+def parts_of(batch: Any, needs_y: bool) -> Sequence[Any]:
+    """`(x, y, sample_weight)`. A `DataLoader` gives a list where it was given a tuple."""
+    if not isinstance(batch, tuple | list) or not needs_y < len(batch) < 4:
+        if needs_y:
             raise ValueError(f"a batch must be (x, y) or (x, y, sample_weight), but this is a {type(batch).__name__}.")
-        return [*batch, None][:3]
+        return batch, None, None
+    is_of_arrays = [isinstance(part, list) and bool(part) and hasattr(part[0], "requires_grad") for part in batch]
+    return [*(tuple(part) if is_so else part for part, is_so in zip(batch, is_of_arrays, strict=True)), None, None][:3]
 
 
 Source = Data | Stream

@@ -15,8 +15,10 @@ from minidl.engine.data import Arrays, Data
 from minidl.engine.plan import Plan, is_users
 from minidl.fast import PerStep, Tape, TraceError, gather
 from minidl.layers import Context, Layer, Parameter
+from minidl.layers.calls import real_steps_in
 from minidl.layers.containers import Chain, Path
 from minidl.layers.scopes import Pass, current
+from minidl.losses.objective import Objective, Pursuit
 from minidl.optimizers import Optimizer
 from minidl.optimizers.packing import Layout, Pack
 from minidl.support import Shape, is_ours, leaving_no_trace
@@ -75,7 +77,8 @@ class _LastOfUsers(Layer):
     """Ends a forward pass after which no user's code runs. If all so far was as recorded, so is the rest."""
 
     def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
-        may_end(x, ctx.real_steps, ctx.losses, ctx.follows_learning)
+        carried = ctx._shared.carried
+        may_end(x, real_steps_in(x, ctx), ctx.losses, ctx.follows_learning, carried and carried.after)
         return x
 
     def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
@@ -83,7 +86,7 @@ class _LastOfUsers(Layer):
 
 
 def _is_all_in_forward(part: Any) -> bool:
-    return hasattr(getattr(part, "_written_backward", None), "is_missing")
+    return isinstance(part, Objective | Pursuit) or hasattr(getattr(part, "_written_backward", None), "is_missing")
 
 
 class Recorder:

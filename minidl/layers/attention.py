@@ -230,7 +230,7 @@ class CrossAttention(Attention):
 
     memory_weights: Parameter
     memory_bias: Any = None
-    _reads_padding = False
+    _reads_padding, _takes_trees = False, True
 
     def build(self, input_shape: Tree, rng: np.random.Generator) -> None:
         d, m = (self.steps_and_features(shape)[1] for shape in self._two_sequences(input_shape))

@@ -11,7 +11,7 @@ from minidl.layers.context import Context, is_frozen
 from minidl.layers.parameter import Parameter
 from minidl.layers.parts import find_parts
 from minidl.layers.scopes import Recalling, current
-from minidl.support import Books, Configurable, Shape, is_ours, real
+from minidl.support import Books, Configurable, Shape, is_ours, real, trees
 from minidl.support.configurable import assignments
 
 
@@ -24,6 +24,9 @@ class LayerBooks(Books):
     passes_scale_on = False
     #: What has been seen of the training data by a model, or by one that began with this layer.
     seen: Any = None
+
+    #: Whether a user's layer has been seen to give padded steps where it was given none.
+    gives_padding = False
 
     def __init__(self) -> None:
         #: The shape of an output row that a user's `forward` last gave, for each shape of input row.
@@ -74,6 +77,9 @@ class Layer(Configurable):
     #: The classes whose `forward` is differentiated automatically.
     _derived_classes: ClassVar[tuple[type, ...]] = ()
     _reads_padding: ClassVar[bool] = False
+    _takes_trees: ClassVar[bool] = False
+    #: Whether padded steps begin here.
+    _pads: Any = False
     _kind_of_books = LayerBooks
 
     def __init_subclass__(cls) -> None:
@@ -151,8 +157,8 @@ class Layer(Configurable):
 
     def output_shape(self, input_shape: Shape) -> Shape:
         """The shape of one output row. By default it is found by running `forward` on zeros."""
-        if current.get().recalls_shapes and input_shape in self._minidl.shapes:
-            return self._minidl.shapes[input_shape]
+        if current.get().recalls_shapes and (key := trees.as_key(input_shape)) in self._minidl.shapes:
+            return self._minidl.shapes[key]
         return deriving.on_zeros(self, input_shape)
 
     def fewest_rows(self, row_values: int, is_compiled: bool) -> float:
@@ -168,9 +174,14 @@ class Layer(Configurable):
 
     def prepare(self, input_shape: Shape, rng: np.random.Generator, dtype: DTypeLike | None = None) -> Shape:
         """Build the layer unless it is built, and return its output shape. Containers call this."""
+        if trees.is_tree(input_shape) and is_ours(type(self)) and not self._takes_trees:
+            raise ValueError(
+                f"{self!r} takes one array, but is given several, with rows of shapes {input_shape}. Pick one with "
+                "Select(key), or join them with Parallel."
+            )
         is_outermost = not current.get().recalls_shapes
         with current.set(Recalling()):
-            self._minidl.shapes.pop(input_shape, None)
+            self._minidl.shapes.pop(trees.as_key(input_shape), None)
             self._build_all(input_shape, rng, dtype)
             self.built = True
             if dtype is not None:

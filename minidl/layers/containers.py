@@ -1,6 +1,5 @@
 """Layers made of other layers."""
 
-import math
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -8,8 +7,9 @@ from numpy.typing import DTypeLike
 
 from minidl.layers.base import Layer
 from minidl.layers.context import Context
+from minidl.layers.deriving import not_causal
 from minidl.layers.shapes import Flatten, Rearranging, Reshape
-from minidl.support import Shape, instance, overrides, real, size_guard
+from minidl.support import Shape, instance, is_ours, overrides, real, size_guard, trees
 
 Path = tuple[Layer, ...]
 
@@ -20,7 +20,7 @@ def forward_along(layers: Path, x: np.ndarray, ctx: Context) -> np.ndarray:
         child = ctx.child(position, layer) if ctx.needs_backward else ctx.fresh(layer)
         child.real_steps = ctx.real_steps
         x = layer.forward(x, child)
-        ctx.real_steps = child.real_steps if x.ndim == 3 else None  # only a sequence has steps
+        ctx.real_steps = child.real_steps if child.real_steps is not None and trees.first(x).ndim == 3 else None
     return x
 
 
@@ -48,7 +48,7 @@ def as_path(layers: Iterable[Layer], owner: str) -> Path:
 class Container(Layer):
     """Sends its input along one or more paths of layers. All but the two passes follows from those paths."""
 
-    rowwise = traceable = stepwise = True
+    rowwise = traceable = stepwise = _takes_trees = True
     #: Whether it does nothing but apply its layers one after another.
     applies_in_turn = False
 
@@ -80,7 +80,7 @@ class Container(Layer):
             for layer in path:
                 shape = layer.prepare(shape, rng, dtype)
                 if guard := size_guard.get():
-                    guard("output", math.prod(shape))
+                    guard("output", trees.size(shape))
 
     def output_shape(self, input_shape: Shape) -> Shape:
         if overrides(self, "forward"):
@@ -126,6 +126,16 @@ class Chain(Container):
             return
         for layer in self.layers:
             yield from layer.in_turn() if isinstance(layer, Chain) else [layer]
+
+
+def check_causal(layer: Layer) -> None:
+    """Refuse a layer that cannot take a sequence in pieces. What a user's own does is seen as it runs."""
+    for each in layer.walk():
+        is_known = not overrides(each, "forward") or overrides(each, "why_not_causal")
+        if why := each.why_not_causal() if is_known else None:
+            raise not_causal(each, why)
+        if not is_ours(type(each)) and not getattr(each, "return_sequences", True):
+            raise not_causal(each, "it sums the steps up")
 
 
 def only_moves_values(layer: Layer) -> bool:

@@ -2,13 +2,13 @@
 
 import functools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Call, Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from minidl.layers.calls import Call
+from minidl.layers.calls import Call, OnBoxes
 from minidl.layers.scopes import current
 from minidl.support.arguments import Shape
 
@@ -42,6 +42,8 @@ class _Shared:
     #: The first layer and its input, which the model has checked for it.
     checked: tuple[Any, Any] = (None, None)
     carried: Carried | None = None
+    #: The real steps of arrays that travel in a tuple or a dict, under each array's id and with the array.
+    real_steps: dict[int, tuple[Any, Any]] = field(default_factory=dict)
 
 
 class Context:
@@ -85,6 +87,9 @@ class Context:
     #: The call of a derived `backward`, and the id of the layer.
     _call: Any = None
     _made_for: int | None = None
+    #: In an objective, the ids of the model's layers. Any others that have weights are foreign, and run as in `predict`.
+    own_layers: Any = None
+    is_foreign = False
 
     def __init__(
         self,
@@ -144,12 +149,22 @@ class Context:
 
     def add_loss(self, rows: np.ndarray) -> None:
         """Add one value for each row, `(n,)`, to the loss of `fit`, `evaluate` and `gradients`."""
+        if self.is_foreign or type(current.get()) is OnBoxes:
+            return
         if type(call := current.get()) is not Call:
             raise TypeError(
                 "ctx.add_loss is for the forward of a layer with no backward, since yours would not know of that loss. "
                 "Leave backward out, or add the loss in a small layer of its own."
             )
         self._shared.losses.append(call.add_loss(rows))
+
+    def note_real_steps(self, array: Any, real_steps: Any) -> None:
+        """Remember those of an array that goes into a tuple or a dict."""
+        self._shared.real_steps[id(array)] = array, real_steps
+
+    def real_steps_of(self, array: Any) -> Any:
+        """Which steps are real in one member of a tuple or a dict, or None if all are."""
+        return self._shared.real_steps.get(id(array), (None, None))[1]
 
     def was_checked(self, layer: Any, x: Any) -> bool:
         """Whether `x` is the model's own input, which has been through this layer's `check_input`."""
@@ -173,6 +188,8 @@ class Context:
         child.needs_backward, child.real_steps, child.is_nested = self.needs_backward, self.real_steps, True
         child.losses, child._shared, child._children = self._shared.losses, self._shared, {}
         child._made_for, child.follows_learning = id(layer), current.get().has_begun
+        if self.is_foreign or (self.own_layers and id(layer) not in self.own_layers and layer.state()):
+            child.training, child.is_foreign = False, True
         return child
 
     if TYPE_CHECKING:

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from minidl.autodiff.boxes import Array, Box, Tape
-from minidl.layers.calls import Call, LayerPass, hidden_padding
+from minidl.autodiff.boxes import Array, Box, Tape, newest_tape
+from minidl.layers.calls import Call, LayerPass, OnBoxes, real_steps_in
 from minidl.layers.context import Context
 from minidl.layers.scopes import Fixed, Recalling, Sandbox, Scope, current
-from minidl.support import Shape, Snapshot, is_ours, leaving_no_trace
+from minidl.support import Shape, Snapshot, is_ours, leaving_no_trace, trees
 
 
 def missing[Method: LayerPass](method: Method) -> Method:
@@ -42,9 +42,10 @@ def _derived_backward(cls: Any) -> LayerPass:
             if not ctx.needs_backward:
                 raise ValueError("forward kept nothing for backward, since ctx.needs_backward is False.")
             return super(cls, layer).backward(grad, ctx)
-        grad = grad if hasattr(grad, "dtype") else np.asarray(grad)
-        if grad.shape != call.y.shape:
-            raise ValueError(f"The output has shape {call.y.shape}, so its gradient must too, but has {grad.shape}.")
+        grad = trees.mapped(lambda _, each: each if hasattr(each, "dtype") else np.asarray(each), call.y, grad)
+        shape, wanted = (trees.mapped(lambda each: each.shape, tree) for tree in (grad, call.y))
+        if shape != wanted:
+            raise ValueError(f"The output has shape {wanted}, so its gradient must too, but has {shape}.")
         return call.backward(call.y, grad, ctx.shares, ctx.needs_input_grad)
 
     backward.is_derived = True  # type: ignore[attr-defined]
@@ -58,19 +59,29 @@ def _routed(written: LayerPass, author: type) -> LayerPass:
     @functools.wraps(written)
     def forward(layer: Any, x: Array, ctx: Context, *args: Any, **kwargs: Any) -> Array:
         scope = current.get()
-        if is_built_in and type(scope) is not Call and type(x) is not Box:
+        boxes = [x] if type(x) is Box else _boxes_in(x) if type(x) in (tuple, dict) else None
+        if is_built_in and type(scope) is not Call and not boxes:
             if ctx.real_steps is not None and layer._reads_padding:
                 _check_real_steps(layer, x, ctx, "is given")
             return written(layer, x, ctx, *args, **kwargs)
+        if type(scope) is OnBoxes:
+            return written(layer, x, ctx, *args, **kwargs)
 
         cls, is_derived = type(layer), author in getattr(layer, "_derived_classes", ())
-        if type(scope) is not Call and type(x) is not Box:
+        if type(scope) is not Call and not boxes:
             return _run_users(lambda x: written(layer, x, ctx, *args, **kwargs), layer, x, ctx, is_derived)
-        call = scope if type(scope) is Call else Call(None, len(x), Fixed(scope), x.tape)  # as under `grad`
-        if call.owner is layer and is_derived:  # through super()
+        call = scope if type(scope) is Call else None
+        if call and call.owner is layer and is_derived:  # through super()
             return written(layer, x, ctx, *args, **kwargs)
-        if not layer.built and call.owner is not layer and ctx._made_for != id(layer):
+        if not layer.built and ctx._made_for != id(layer) and not (call and call.owner is layer):
             _build_on_first_use(layer, x, ctx)
+        if boxes and (tape := newest_tape(boxes)) is not (call and call.tape):  # under `grad`
+            if (call and call.tape) or any(type(box.value) is Box or box.tape is not tape for box in boxes):
+                ctx.is_nested = True
+                with current.set(OnBoxes(scope)):
+                    return written(layer, x, ctx, *args, **kwargs)
+            call = Call(None, len(trees.first(x)), Fixed(scope), tape)
+        assert call is not None
         again = functools.partial(_with_more, forward, args, kwargs) if args or kwargs else forward
         return call.inner(layer, again, cls.backward if is_derived else cls._written_backward, x, ctx)
 
@@ -89,33 +100,61 @@ def _run_users(forward: LayerPass, layer: Any, x: Array, ctx: Context, is_derive
         scope.has_begun = any(map(scope.learns, layer.state()))
     if type(scope) is Probe and not has_promised(layer):
         scope.before.append((layer, [*layer.parts()], Snapshot([layer])))
-    y = _run_derived(forward, layer, x, ctx) if is_derived else forward(x)
-    if not hasattr(y, "shape"):
-        raise TypeError(f"{type(layer).__name__}.forward must return one array, but it returned {type(y).__name__}.")
-    layer._minidl.shapes[np.shape(x)[1:]] = y.shape[1:]
-    if y.ndim != 3 or not getattr(layer, "return_sequences", True):
-        ctx.real_steps = None if y.ndim == 3 else ctx.real_steps
+    y = run_derived(forward, layer, x, ctx) if is_derived else forward(x)
+    if not all(hasattr(each, "shape") for each in trees.leaves(y)):
+        raise TypeError(
+            f"{type(layer).__name__}.forward must return one array, or a tuple or a dict of them, but it returned "
+            f"{type(y).__name__}."
+        )
+    layer._minidl.shapes[trees.as_key(trees.mapped(lambda each: np.shape(each)[1:], x))] = trees.row_shapes(y)
+    if ctx.room and not ("state" in vars(ctx) or layer.why_not_causal() is None):
+        raise not_causal(layer, "it neither says stepwise = True nor keeps what it needs in ctx.state")
+    if (rank := trees.first(y).ndim) != 3 or not getattr(layer, "return_sequences", True):
+        ctx.real_steps = None if rank == 3 else ctx.real_steps
     elif ctx.real_steps is not None:
         _check_real_steps(layer, y, ctx, "gives")
-    elif not was_padded and any(child.real_steps is not None for child in ctx._children.values()):
-        raise hidden_padding(layer)
+        layer._minidl.gives_padding |= not was_padded
+    elif not (was_padded or is_derived) and any(child.real_steps is not None for child in ctx._children.values()):
+        raise ValueError(
+            f"{type(layer).__name__} calls an Embedding with padding=, and has its own backward, so later layers are "
+            "not told which steps are padding. Set ctx.real_steps to that of the Embedding's context."
+        )
     return y
 
 
-def _run_derived(forward: LayerPass, layer: Any, x: Array, ctx: Context) -> Array:
-    if ctx.needs_backward and not ctx.is_nested:
+def run_derived(forward: LayerPass, layer: Any, x: Array, ctx: Context, wants_gradient: bool = True) -> Array:
+    """`forward(x)`, leaving on `ctx` the call from which its gradient is derived."""
+    if ctx.needs_backward and not ctx.is_nested and not trees.is_tree(x):
         x = x if hasattr(x, "dtype") else np.asarray(x)
         x = x if x.dtype.kind == "f" or layer.takes_indices else x.astype(layer.dtype or float)
-    call = Call(layer, len(x), current.get(), Tape() if ctx.needs_backward else None)
+    given = real_steps_in(x, ctx)
+    # Where sequences may be padded differently, the tape also shows which of them an array was computed from.
+    follows_padding = (trees.is_tree(x) and any(each is not None for each in given)) or _holds_padding(layer)
+    call = Call(layer, len(trees.first(x)), current.get(), Tape() if ctx.needs_backward or follows_padding else None)
     ctx._call = call if ctx.needs_backward else None
-    y = call.opened(call.record(forward, x, ctx.needs_backward and call.has_begun and x.dtype.kind == "f"))
-    if getattr(y, "ndim", None) == 3:
-        ctx.real_steps = call.real_steps_of(y, ctx)
-    return y
+    has_box = wants_gradient and ((ctx.needs_backward and call.has_begun) or (follows_padding and trees.is_tree(x)))
+    y = call.record(forward, x, has_box, given)
+    plain = call.opened(y)
+    if all(hasattr(each, "ndim") for each in trees.leaves(y)):
+        call.hand_on_real_steps(y, plain, ctx, ctx)
+    return plain
+
+
+def _holds_padding(layer: Any) -> bool:
+    return any(part._pads or _holds_padding(part) for _, part in layer.parts() if hasattr(part, "_pads"))
+
+
+def _boxes_in(tree: Any) -> list[Box]:
+    return [each for each in trees.leaves(tree) if type(each) is Box]
+
+
+def not_causal(layer: Any, why: str) -> ValueError:
+    """The error for a layer that `advance` cannot run."""
+    return ValueError(f"advance cannot give {type(layer).__name__} a sequence in pieces, because {why}.")
 
 
 def _check_real_steps(layer: Any, x: Array, ctx: Context, verb: str) -> None:
-    if x.shape[:2] != ctx.real_steps.shape[:2]:
+    if (x := trees.first(x)).shape[:2] != ctx.real_steps.shape[:2]:
         raise ValueError(
             f"{type(layer).__name__} {verb} sequences of shape {x.shape}, but which steps are padding is known for "
             f"{ctx.real_steps.shape[:2]}. Where a layer of your own changes the steps, set ctx.real_steps to match. "
@@ -125,10 +164,10 @@ def _check_real_steps(layer: Any, x: Array, ctx: Context, verb: str) -> None:
 
 def call_inner(layer: Any, x: Array, ctx: Any) -> Array:
     """`layer(x, ctx)`."""
-    name, is_derived = type(layer).__name__, type(current.get()) is Call
-    if not hasattr(ctx, "fresh") or not hasattr(x, "shape"):
+    name, is_derived = type(layer).__name__, type(current.get()) in (Call, OnBoxes)
+    if not hasattr(ctx, "fresh") or not all(hasattr(each, "shape") for each in trees.leaves(x)):
         raise TypeError(
-            f"Inside a forward, call {name} with one array and the context: layer(x, ctx). "
+            f"Inside a forward, call {name} with an array, or a tuple or a dict of them, and the context: layer(x, ctx). "
             "For a model's outputs, use model.predict(x)."
         )
     if not is_derived and ctx.is_nested and ctx._made_for != id(layer):
@@ -142,25 +181,27 @@ def call_inner(layer: Any, x: Array, ctx: Any) -> Array:
 
 
 def _build_on_first_use(layer: Any, x: Array, ctx: Context) -> None:
-    scope = current.get()
-    caller, outer = (scope.owner, scope.outer) if type(scope) is Call else (None, scope)
-    dtype = layer.dtype or (x.dtype if x.dtype.kind == "f" else None)
+    outer: Any = current.get()
+    caller, shape = getattr(outer, "owner", None), trees.row_shapes(x)
+    while hasattr(outer, "outer"):
+        outer = outer.outer
+    dtype = layer.dtype or (trees.first(x).dtype if trees.first(x).dtype.kind == "f" else None)
     if type(outer) is Probe and outer.builds_with:
         with current.set(Recalling()):
-            layer.prepare(x.shape[1:], *outer.builds_with)
+            layer.prepare(shape, *outer.builds_with)
     elif getattr(caller, "built", False) if caller else ctx.is_nested:  # the model is built: it is too late for weights
         with leaving_no_trace(layer.walk()), current.set(Recalling()):
-            layer.prepare(x.shape[1:], np.random.default_rng(0))
+            layer.prepare(shape, np.random.default_rng(0))
             if layer.state():
                 raise ValueError(
                     f"{layer!r} was not called when the model was built, so its weights would never be trained or "
                     "saved. Make it in __init__. If only some inputs reach it, also call its "
                     "prepare(input_shape, rng) in build."
                 )
-        layer.prepare(x.shape[1:], np.random.default_rng(0), dtype)
+        layer.prepare(shape, np.random.default_rng(0), dtype)
     else:
         with current.set(Scope()):
-            layer.prepare(x.shape[1:], ctx.rng, dtype)
+            layer.prepare(shape, ctx.rng, dtype)
 
 
 class Probe(Sandbox):
@@ -199,7 +240,8 @@ def on_zeros(layer: Any, input_shape: Shape, training: bool = False, builds_with
     ctx.needs_backward = False
     try:
         with np.errstate(all="ignore"), current.set(probe):
-            return np.shape(layer.forward(np.zeros((2, *input_shape), layer.dtype), ctx.fresh(layer)))[1:]
+            zeros = trees.mapped(lambda shape: np.zeros((2, *shape), layer.dtype), input_shape)
+            return trees.row_shapes(layer.forward(zeros, ctx.fresh(layer)))
     except (ValueError, IndexError) as error:
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
         if type(error) not in (ValueError, IndexError) or str(frame.f_globals.get("__name__")).startswith("minidl."):

@@ -70,6 +70,10 @@ class Embedding(Layer):
             "tokens. Move the padding to an end, and give unknown words an index of their own."
         )
 
+    @property
+    def _pads(self) -> bool:
+        return self.padding is not None
+
     def _is_no_index(self, x: np.ndarray) -> np.ndarray:
         return (x < 0) | (x >= self.count) | (x != np.floor(x))
 

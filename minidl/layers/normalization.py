@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from minidl import ops
+from minidl.autodiff import stop_gradient
 from minidl.initializers import Initializer, checked
 from minidl.layers.base import Layer
 from minidl.layers.context import Context, is_frozen
@@ -129,8 +130,8 @@ class BatchNorm(Normalization):
         variance = ops.feature_sums(centred * centred) / count
         self.steps.value += 1
         rate = np.maximum(1 / self.steps.value, 0.1)
-        self.mean.value += rate * (mean - self.mean.value)
-        self.variance.value += rate * (variance * (count / (count - 1)) - self.variance.value)
+        self.mean.value += rate * (stop_gradient(mean) - self.mean.value)
+        self.variance.value += rate * (stop_gradient(variance) * (count / (count - 1)) - self.variance.value)
         return self.normalize(centred, variance, ctx)
 
     def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:

@@ -17,7 +17,7 @@ def ends_padded(layer: Layer, padded: bool = False, frozen: bool = False) -> boo
     if isinstance(layer, Embedding):
         return padded or layer.padding is not None
     if not isinstance(layer, Container):
-        return padded and getattr(layer, "return_sequences", True)
+        return (padded and getattr(layer, "return_sequences", True)) or layer._minidl.gives_padding
     ends = []
     for path in layer.paths():
         ends.append(padded)
@@ -26,7 +26,9 @@ def ends_padded(layer: Layer, padded: bool = False, frozen: bool = False) -> boo
     if any(ends) and not layer.stepwise:
         raise _would_read_padding(layer)
     for path, is_padded in zip(layer.paths(), ends, strict=True):
-        if any(ends) and not is_padded:  # its steps are joined to padded ones, but it was never told which
+        if (
+            any(ends) and not is_padded and getattr(layer, "merge", None)
+        ):  # its steps are joined to padded ones, but it was never told which
             for inner in (each for outer in path for each in outer.walk()):
                 if isinstance(inner, AlongSteps):
                     raise ValueError(

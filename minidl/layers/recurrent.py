@@ -26,6 +26,7 @@ class Recurrent(AlongSteps):
     blocks: ClassVar[int] = 1
     states: ClassVar[int] = 1
     return_state = False
+    _takes_trees = True
 
     def __init__(
         self,

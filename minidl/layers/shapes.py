@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from minidl.layers.base import Layer
 from minidl.layers.context import Context
-from minidl.support import Shape, whole
+from minidl.support import Shape, trees, whole
 
 
 class Rearranging(Layer):
@@ -77,10 +77,11 @@ class Flatten(Reshape):
 class Select(Rearranging):
     """NumPy's indexing along one axis: `Select(slice(2, 5))` is `x[..., 2:5]`, and `Select(0, axis=1)` is `x[:, 0]`.
 
-    At the start of each branch of a [`Parallel`][minidl.Parallel], it gives a model several inputs.
+    Of a tuple or a dict, `Select(key)` is that member. On padded steps, `Select(0, axis=1)` and `Select(-1, axis=1)`
+    are the first and the last real step.
 
     Args:
-        index: A slice or a list of numbers, or one number, which drops the axis. With numbers on the last axis,
+        index: A key; or a slice or a list of numbers, or one number, which drops the axis. With numbers on the last axis,
             the model then takes only as many columns as it was built for.
         axis: Counted as in `x`, so the first that can be chosen is 1.
 
@@ -90,28 +91,60 @@ class Select(Rearranging):
         [[7.0, 5.0]]
     """
 
-    def __init__(self, index: int | slice | Iterable[int], *, axis: int = -1) -> None:
+    _takes_trees = True
+
+    def __init__(self, index: int | str | slice | Iterable[int], *, axis: int = -1) -> None:
         self.axis = _integer("axis", axis)
-        self.index: int | slice | list[int]
+        self.index: Any = index
         if isinstance(index, slice):
             parts = (index.start, index.stop, index.step)
             self.index = slice(*(None if part is None else _integer("Each part of a slice", part) for part in parts))
         elif isinstance(index, Iterable) and not isinstance(index, str):
             self.index = [_integer("Each index", each) for each in index]
-        else:
+        elif not isinstance(index, str):
             self.index = _integer("index", index)
 
     @property
     def stepwise(self) -> bool:  # type: ignore[override]
-        return self.axis in (-1, 2) and not isinstance(self.index, int)
+        picks_features = self.axis in (-1, 2) and not isinstance(self.index, int)
+        return picks_features or self._picks_an_end or any(map(trees.is_tree, self.built_for))
 
-    def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
+    @property
+    def return_sequences(self) -> bool:
+        return not self._picks_an_end
+
+    @property
+    def _picks_an_end(self) -> bool:
+        return self.axis in (1, -2) and self.index in (0, -1)
+
+    def why_not_causal(self) -> str | None:
+        return "it picks one step" if self._picks_an_end else super().why_not_causal()
+
+    def forward(self, x: Any, ctx: Context) -> Any:
+        ctx.members, ctx.is_end = x if trees.is_tree(x) else None, None
+        if ctx.members:
+            if (member := trees.first(x[self.index])) is not trees.first(x):
+                ctx.real_steps = ctx.real_steps_of(member)
+            return x[self.index]
+        if ctx.real_steps is not None and self._picks_an_end:
+            counts = np.cumsum(ctx.real_steps, axis=1)
+            ctx.is_end = ctx.real_steps * (counts == (counts[:, -1:] if self.index else 1))
+            return (x * ctx.is_end).sum(axis=1)
         ctx.shape, ctx.where = x.shape, (*[slice(None)] * (self.axis % x.ndim), self.index)
         return x[ctx.where]
 
-    def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
+    def backward(self, grad: Any, ctx: Context) -> Any:
         if not ctx.needs_input_grad:
             return grad
+        if ctx.members:
+            picked = self.index if type(ctx.members) is dict else self.index % len(ctx.members)
+            grads = {
+                key: grad if key == picked else trees.mapped(np.zeros_like, member)
+                for key, member in trees.members_of(ctx.members)
+            }
+            return grads if type(ctx.members) is dict else tuple(grads.values())
+        if ctx.is_end is not None:
+            return grad[:, None] * ctx.is_end
         result = np.zeros_like(grad, shape=ctx.shape)
         if isinstance(self.index, list):
             np.add.at(result, ctx.where, grad)  # a list may name one place twice
@@ -120,6 +153,8 @@ class Select(Rearranging):
         return result
 
     def output_shape(self, input_shape: Shape) -> Shape:
+        if trees.is_tree(input_shape) or isinstance(self.index, str):
+            return self._member_shape(input_shape)
         if not 0 < abs(self.axis) <= len(input_shape):
             raise ValueError(
                 f"{self!r} needs an axis of x other than that of its rows, 0, but each row has shape {input_shape}. "
@@ -127,7 +162,11 @@ class Select(Rearranging):
             )
         # Columns are picked by position, so in a wider table they might be other columns.
         picks_columns = self.axis in (-1, len(input_shape)) and not isinstance(self.index, slice)
-        if picks_columns and self.built_for and input_shape[-1] not in (shape[-1] for shape in self.built_for):
+        if (
+            picks_columns
+            and self.built_for
+            and input_shape[-1] not in (trees.first(shape)[-1] for shape in self.built_for)
+        ):
             raise ValueError(f"{self!r} was built for {self.built_for[0][-1]} columns but gets {input_shape[-1]}.")
         axis = self.axis - 1 if self.axis > 0 else self.axis + len(input_shape)
         size, picked = input_shape[axis], self.index
@@ -138,6 +177,16 @@ class Select(Rearranging):
                 f"That axis has the indices 0 to {size - 1}."
             )
         return (*input_shape[:axis], *[len(places)] * (not isinstance(picked, int)), *input_shape[axis + 1 :])
+
+    def _member_shape(self, shapes: Any) -> Any:
+        if not trees.is_tree(shapes):
+            raise ValueError(
+                f"{self!r} picks by name from a dict, but is given one array. Pick its columns by position."
+            )
+        keys = [*shapes] if type(shapes) is dict else [*range(-len(shapes), len(shapes))]
+        if self.index not in keys or self.axis != -1:
+            raise ValueError(f"{self!r} picks no member of {shapes}. Give it one of their keys, and no axis.")
+        return shapes[self.index]
 
 
 def _integer(name: str, value: Any) -> int:

@@ -1,12 +1,11 @@
 """How much room a row takes on its way through some layers."""
 
-import math
 from collections.abc import Iterable, Iterator
 
 from minidl.layers.base import Layer
 from minidl.layers.containers import Container
 from minidl.layers.steps import AlongSteps
-from minidl.support import Shape, overrides
+from minidl.support import Shape, overrides, trees
 
 
 def _shapes_along(layers: Iterable[Layer], shape: Shape) -> Iterator[tuple[Layer, Shape, Shape]]:
@@ -20,7 +19,7 @@ def _shapes_along(layers: Iterable[Layer], shape: Shape) -> Iterator[tuple[Layer
 
 def values_per_row(layers: Iterable[Layer], shape: Shape) -> int:
     """Roughly how many values a row takes up on its way through."""
-    return math.prod(shape) + sum(
-        math.prod(output) + (layer.inner_values(*given) if isinstance(layer, AlongSteps) else 0)
+    return trees.size(shape) + sum(
+        trees.size(output) + (layer.inner_values(*trees.first(given)) if isinstance(layer, AlongSteps) else 0)
         for layer, given, output in _shapes_along(layers, shape)
     )

@@ -6,7 +6,7 @@ from minidl.layers.base import Layer
 from minidl.layers.branches import Parallel, Residual
 from minidl.layers.containers import Chain, Container, Path
 from minidl.layers.parameter import Parameter
-from minidl.support import Shape, overrides
+from minidl.support import Shape, overrides, trees
 
 
 def _count(parameters: list[Parameter]) -> int:
@@ -17,7 +17,7 @@ def _layer_rows(layers: Path, shape: Shape | None, indent: str = "") -> Iterator
     for layer in layers:
         output = None if shape is None else layer.output_shape(shape)
         if isinstance(layer, Container) and not overrides(layer, "forward"):
-            merge = f" ({layer.merge})" if type(layer) is Parallel else ""
+            merge = f" ({layer.merge})" if type(layer) is Parallel and layer.merge else ""
             yield [indent + type(layer).__name__ + merge, _shown(output), ""]
             yield from _inner_rows(layer, shape, indent + "  ")
         else:
@@ -32,11 +32,15 @@ def _inner_rows(container: Container, shape: Shape | None, indent: str) -> Itera
         elif isinstance(container, Residual):
             yield from [[indent + "shortcut", "", ""], *_layer_rows(path, shape, indent + "  ")] if path else []
         else:
-            yield [f"{indent}branch {number}" + ("" if path else ": the input"), "" if path else _shown(shape), ""]
+            names = getattr(container, "branches", None)
+            label = repr([*names][number - 1]) if type(names) is dict else number
+            yield [f"{indent}branch {label}" + ("" if path else ": the input"), "" if path else _shown(shape), ""]
             yield from _layer_rows(path, shape, indent + "  ")
 
 
 def _shown(shape: Shape | None) -> str:
+    if trees.is_tree(shape):
+        return ", ".join(f"{key}{': ' * bool(key)}{_shown(each)}" for key, each in trees.named("", shape).items())
     return "?" if shape is None else f"({', '.join(map(str, ['n', *shape]))})"
 
 

@@ -52,6 +52,24 @@ class Loss(Configurable):
         """
         raise NotImplementedError(f"{type(self).__name__} needs a rows(self, outputs, targets) method.")
 
+    def per_row(self, outputs: np.ndarray, targets: ArrayLike) -> np.ndarray:
+        """Each row's loss, `(n,)`, for use in an [`Objective`][minidl.Objective]. Targets are as `fit` takes them.
+
+        It can be differentiated, and leaves out the padded steps of a model's outputs.
+        """
+        outputs, targets = (
+            each if hasattr(each, "__array_function__") else np.asarray(each) for each in (outputs, targets)
+        )
+        if len(targets) != len(outputs):
+            raise ValueError(f"The outputs have shape {outputs.shape} but the targets have shape {targets.shape}.")
+        outputs = outputs if outputs.dtype.kind == "f" else outputs.astype(float)
+        loss, targets = self.for_columns(None), self.check_targets(targets, outputs.shape[1:]).astype(outputs.dtype)
+        return loss.counted_by_class(measuring.differentiable(loss, outputs, targets), outputs, targets)
+
+    def counted_by_class(self, losses: np.ndarray, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """What `per_row` gives for these rows' losses."""
+        return losses
+
     def position_shape(self, output_shape: Shape) -> Shape:
         """The shape of what `at_each_position` gives for one row."""
         return output_shape
@@ -111,8 +129,12 @@ class Loss(Configurable):
 
 
 def parameters_of(loss: Loss | None) -> dict[str, Any]:
-    """The parameters among a loss's attributes, by name. Those of a layer that it holds are not its own."""
-    return {} if loss is None else dict(find_parts(loss, (Parameter,)))
+    """The parameters of a loss and of the losses in it, by name. Those of a layer that it holds are not its own."""
+    found = {}
+    for name, part in () if loss is None else find_parts(loss, (Parameter, Loss)):
+        inner = parameters_of(part) if isinstance(part, Loss) else {"": part}
+        found |= {f"{name}.{key}".rstrip("."): parameter for key, parameter in inner.items()}
+    return found
 
 
 def one_target_for_many_positions(shape: Shape) -> ValueError:

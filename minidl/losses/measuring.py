@@ -1,12 +1,13 @@
 """Running a loss on a batch: from positions to rows, leaving padding out, and deriving what gradient is not written."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from minidl.autodiff.boxes import Array, Box, Tape, stop_gradient
+from minidl.autodiff.boxes import Array, Box, NotDifferentiable, Tape, stop_gradient
 from minidl.layers.calls import Call
 from minidl.layers.scopes import current
 from minidl.support import is_ours, overrides
@@ -112,6 +113,29 @@ def _without_padding(loss: Any, outputs: Array, targets: Array, shares: Array, r
             found = measure(loss, outputs[cut], its_targets, None if shares is None else shares[rows], None, None)
             losses[rows], grad[cut] = found.losses, 0 if shares is None else found.grad
     return Measured(losses, grad, is_real.any(axis=1).astype(outputs.dtype))
+
+
+def differentiable(loss: Any, outputs: Array, targets: Array) -> Array:
+    """Each row's loss, for outputs that may be in a box. A written gradient serves as the rule wherever it can."""
+    scope = current.get()
+    real_steps = scope.real_steps_of(outputs) if type(scope) is Call else None
+    if overrides(loss, "__call__") or (real_steps is not None and not is_by_position(loss)):
+        raise ValueError(f"per_row needs {loss!r} to write at_each_position, or on rows with no padding, rows.")
+
+    def run(outputs: Array) -> tuple[Array, Array]:
+        if real_steps is None:
+            return _with_gradient(loss.rows(outputs, targets))
+        return over_positions(loss, outputs, targets, None, real_steps)[:2]
+
+    if type(outputs) is not Box or type(outputs.value) is Box or type(targets) is Box:
+        return run(outputs)[0]
+    if not is_ours(type(loss)):
+        with contextlib.suppress(NotDifferentiable):
+            return run(outputs)[0]
+    losses, grad = run(outputs.checked().value)
+    if grad is None:
+        return run(outputs)[0]
+    return outputs.tape.record(losses, (), [(outputs.step, lambda g, _: grad * _leading(g, grad))])
 
 
 def over_positions(

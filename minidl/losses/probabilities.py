@@ -44,13 +44,18 @@ class LogLoss(Loss):
 
     def log_terms(self, probabilities: np.ndarray, targets: np.ndarray, floor: np.ndarray) -> WithGradient:
         """$-t \\log p$ and its derivative, in which a $p$ that has rounded to 0 counts as `floor`."""
-        if probabilities.min() < 0 or probabilities.max() > 1 + 1e-4:
+        if _has_values(probabilities) and (probabilities.min() < 0 or probabilities.max() > 1 + 1e-4):
             raise self.not_probabilities("some outputs are not between 0 and 1")
         limits = np.finfo(probabilities.dtype)
         lowest = (limits.minexp - limits.nmant) * math.log(2)  # of the least float, even where that is flushed to 0
         with np.errstate(over="ignore", divide="ignore"):
             grad = np.maximum(-targets / np.maximum(probabilities, floor), limits.min)
             return -targets * np.maximum(np.log(probabilities), lowest), grad
+
+
+def _has_values(array: Any) -> bool:
+    """False for the stand-ins that `per_row` may be given, whose values cannot be checked."""
+    return isinstance(array, np.ndarray)
 
 
 def _weights(name: str, given: Any) -> Any:
@@ -129,12 +134,22 @@ class CrossEntropy(LogLoss):
             return None
         return (_one_hot(targets, outputs) * self._by_class(outputs.shape[-1]).astype(outputs.dtype)).sum(axis=-1)
 
+    def counted_by_class(self, losses: np.ndarray, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        wanted = _one_hot(targets, outputs)
+        if outputs.ndim == 2 and (self.class_weight is not None or self.ignore is not None):
+            losses = losses * (wanted * self._by_class(outputs.shape[1]).astype(outputs.dtype)).sum(axis=1)
+        if _has_values(targets) or targets.shape[-1] > 1:
+            return losses
+        # In a recording a wrong label gives NaN. The step is then run again on NumPy, which can say why.
+        is_wrong = (wanted.sum(axis=-1) == 0) & (targets[..., 0] != (0 if self.ignore is None else self.ignore))
+        return losses + np.where(row_sums(is_wrong) > 0, np.float32(np.nan), np.float32(0))
+
     def at_each_position(self, outputs: np.ndarray, targets: np.ndarray) -> WithGradient:
         targets = _one_hot(targets, outputs)
         if self.label_smoothing:
             targets = targets * (1 - self.label_smoothing) + self.label_smoothing / outputs.shape[-1]
         if not self.from_logits:
-            if (np.abs(outputs.sum(axis=-1) - 1) > 1e-3).any():
+            if _has_values(outputs) and (np.abs(outputs.sum(axis=-1) - 1) > 1e-3).any():
                 raise self.not_probabilities("some rows of outputs do not sum to 1")
             losses, grad = self.log_terms(outputs, targets, inside(outputs))
             return losses.sum(axis=-1), grad
@@ -157,12 +172,13 @@ class CrossEntropy(LogLoss):
         if isinstance(self.class_weight, tuple | list) and len(self.class_weight) != classes:
             raise ValueError(f"class_weight has {len(self.class_weight)} entries, but there are {classes} outputs.")
         if list(targets.shape[1:]) in (positions, [*positions, 1]) or (not positions and targets.size == len(targets)):
-            self._check_labels(targets.reshape(len(targets), *positions), classes)
+            if _has_values(targets):
+                self._check_labels(targets.reshape(len(targets), *positions), classes)
             return targets.reshape(len(targets), *positions, 1)
         if targets.size == len(targets):
             raise one_target_for_many_positions((len(targets), *output_shape))
         targets = super().check_targets(targets, output_shape)
-        if targets.min() < 0 or (np.abs(targets.sum(axis=-1, dtype=np.float64) - 1) > 1e-3).any():
+        if _has_values(targets) and (targets.min() < 0 or (abs(targets.sum(-1, np.float64) - 1) > 1e-3).any()):
             raise ValueError(
                 "Rows of targets must be one-hot, or probabilities that sum to 1. "
                 "For several labels a row, use Sigmoid() and BinaryCrossEntropy()."
@@ -262,7 +278,7 @@ class BinaryCrossEntropy(LogLoss):
         targets = super().check_targets(targets, output_shape)
         if np.shape(self.pos_weight) not in ((), output_shape[-1:]):
             raise ValueError(f"pos_weight has {np.size(self.pos_weight)} entries for outputs of shape {output_shape}.")
-        low, high = validation.finite_range("y", targets)
+        low, high = validation.finite_range("y", targets) if _has_values(targets) else (0, 1)
         if low < 0 or high > 1:
             raise ValueError(
                 f"BinaryCrossEntropy takes targets from 0 to 1, but these run from {low:g} to {high:g}. "

@@ -35,13 +35,17 @@ def checked(loss: Any, targets: np.ndarray, sample_weight: Any, output_shape: Sh
         of_rows, of_positions = _of_rows(loss, targets, given, has_class_weights=of_rows is not None), given
     if of_rows is None:
         return Weights(unit=unit)
-    if not of_rows.any():
-        raise NothingToMeasureError("Every row has a weight of zero or is ignored, so there is no loss to measure.")
-    if not 1e-100 < of_rows.max() < 1e100:
-        of_rows = of_rows / of_rows.max()  # so that no sum overflows
+    of_rows = usable(of_rows)
     if of_positions is not None and not loss.sums_positions:
         of_positions = of_positions / of_positions.max()  # so that they fit the model's dtype
     return Weights(of_rows, of_positions, unit)
+
+
+def usable(of_rows: np.ndarray) -> np.ndarray:
+    """Rows' weights on a scale at which no sum overflows, provided that any is above 0."""
+    if not of_rows.any():
+        raise NothingToMeasureError("Every row has a weight of zero or is ignored, so there is no loss to measure.")
+    return of_rows if 1e-100 < of_rows.max() < 1e100 else of_rows / of_rows.max()
 
 
 def _of_rows(loss: Any, targets: np.ndarray, of_positions: np.ndarray, has_class_weights: bool) -> np.ndarray:

@@ -14,9 +14,11 @@ from minidl.engine.state import everything_in
 from minidl.layers import Context, Parameter
 from minidl.layers.scopes import Sandbox, current
 from minidl.losses import measuring
+from minidl.losses.objective import Objective, Pursuit
+from minidl.losses.several import members_of
 from minidl.storage.objects import is_plain, own_attributes
 from minidl.storage.whole_model import owners_in
-from minidl.support import is_ours, leaving_no_trace
+from minidl.support import is_ours, leaving_no_trace, trees
 
 MAX_DEPTH = 40
 
@@ -53,8 +55,13 @@ def _read_by(twin: Any, originals: list[Any]) -> Iterable[Parameter]:
             ctx = Context(training, rng=0).fresh(twin)
             ctx.needs_backward = False
             with contextlib.suppress(Exception):  # it may need real rows
-                outputs = twin.forward(np.zeros((2, *twin.input_shape), twin.dtype), ctx)
-                measuring.measure(twin.loss, outputs, np.zeros_like(outputs), None, None, None)
+                zeros = trees.mapped(lambda shape: np.zeros((2, *shape), twin.dtype), twin.input_shape)
+                outputs = trees.named("", twin.forward(zeros, ctx))
+                for key, (loss, _) in members_of(twin.loss).items():
+                    if isinstance(loss, Objective):
+                        Pursuit(loss, twin).forward((zeros,), ctx)
+                    else:
+                        measuring.measure(loss, outputs[key], np.zeros_like(outputs[key]), None, None, None)
     return scope.values
 
 

@@ -9,14 +9,15 @@ from minidl.engine.data import Seen
 from minidl.engine.intake import set_seen
 from minidl.engine.state import TrainingState
 from minidl.layers import Layer, Parameter
-from minidl.layers.parts import replace_parts
+from minidl.layers.parts import find_parts, replace_parts
 from minidl.losses import Loss
 from minidl.losses.base import parameters_of
+from minidl.losses.several import members_of
 from minidl.optimizers import Optimizer, Schedule
 from minidl.optimizers.packing import Memory
 from minidl.storage import limits
 from minidl.storage.objects import Decoder, Encoder, Tensors, is_plain, model_class
-from minidl.support import instance, is_ours, overrides, real, size_guard, warn, whole
+from minidl.support import instance, is_ours, overrides, real, size_guard, trees, warn, whole
 
 if TYPE_CHECKING:
     from minidl.sequential import Sequential
@@ -30,14 +31,16 @@ def describe(model: Sequential) -> tuple[Json, Tensors]:
     if model.input_shape is None:
         raise ValueError("The model has no weights to save yet. Give it input_shape=, or call fit first.")
     limits.check_layers(model)
-    layers, slots, state = _layers(model), _slots(model), TrainingState.of(model)
+    layers, slots = _layers(model), _slots(model)
+    state = TrainingState.of(model, slots.values())
     paths = {parameter: path for path, parameter in reversed(slots.items())}  # where each first appears
     tensors = {path: np.asarray(state.values[parameter], model.dtype) for parameter, path in paths.items()}
     tied = {path: paths[parameter] for path, parameter in slots.items() if paths[parameter] != path}
     encoder = Encoder(tensors)
     return {
         "model": encoder.encode(model, "The model"),
-        "input_shape": model.input_shape,
+        "input_shape": _described_shape(model.input_shape),
+        "held": {name: _described_shape(held.input_shape) for name, held in _held_by_loss(model).items()},
         "dtype": model.dtype.name,
         "tied": tied,
         "slices": [path for path, layer in layers.items() if layer._minidl.passes_scale_on],
@@ -48,9 +51,12 @@ def describe(model: Sequential) -> tuple[Json, Tensors]:
             for path, layer in layers.items()
         },
         "loss": model.loss and encoder.encode_whole(model.loss, "The loss"),
+        "losses": {key: encoder.attributes(loss) for key, (loss, _) in members_of(model.loss).items() if key},
         "optimizer": state.optimizer and _describe_optimizer(state.optimizer, state.memory, paths, encoder),
         "rng": state.generator,
-        "metrics": [name for name, metric in model.metrics.items() if metrics.BY_NAME.get(name) is metric],
+        "metrics": [
+            name for name, metric in model.metrics.items() if metrics.BY_NAME.get(name.rpartition(":")[2]) is metric
+        ],
         "history": {name: encoder.encode(np.array(row, float), name) for name, row in model.history.items()},
         "seen": model._minidl.seen._asdict(),
     }, tensors
@@ -84,6 +90,14 @@ def rebuild(described: Json, tensors: Tensors) -> Sequential:
 
 def _rebuild(described: Json, decoder: Decoder) -> Sequential:
     model = _build(described, decoder)
+    loss, optimizer = described["loss"], described["optimizer"]
+    model.loss = None if loss is None else instance("loss", decoder.decode_whole(loss), Loss)
+    for key, attributes in described.get("losses", {}).items():
+        decoder.restore_attributes(members_of(model.loss)[key][0], attributes)
+    for name, shape in described.get("held", {}).items():
+        held = dict(find_parts(model.loss, (Layer,)))[name]
+        vars(held)["dtype"] = model.dtype
+        held.build_for(_shape_from(shape))
     layers = _layers(model)
     if odd := layers.keys() ^ described["layers"].keys():
         raise ValueError(f"its layers differ from those that its classes make, at {sorted(odd)[:5]}")
@@ -93,8 +107,6 @@ def _rebuild(described: Json, decoder: Decoder) -> Sequential:
         decoder.restore_attributes(layer, described["layers"][path]["attributes"])
     for path in described.get("slices", ()):
         layers[path]._minidl.passes_scale_on = True
-    loss, optimizer = described["loss"], described["optimizer"]
-    model.loss = None if loss is None else instance("loss", decoder.decode_whole(loss), Loss)
     _tie(model, described["tied"])
     parameters = {path: each for path, each in _slots(model).items() if path not in described["tied"]}
     for path, parameter in [*parameters.items()]:
@@ -107,7 +119,7 @@ def _rebuild(described: Json, decoder: Decoder) -> Sequential:
     TrainingState(values, described["rng"], optimizer, memory).restore(model)
     model.history.clear()
     model.history.update({name: [*map(float, decoder.decode(row))] for name, row in described["history"].items()})
-    model.metrics = metrics.named(described["metrics"])
+    model.metrics = {name: metrics.BY_NAME[name.rpartition(":")[2]] for name in described["metrics"]}
     set_seen(model, Seen.from_json(described["seen"]))
     model.note_scales()
     owners = owners_in(model)
@@ -123,13 +135,43 @@ def _rebuild(described: Json, decoder: Decoder) -> Sequential:
 
 def _build(described: Json, decoder: Decoder) -> Sequential:
     """The layers, built, with blank weights."""
-    shape = tuple(whole("input_shape", size) for size in described["input_shape"])
-    limits.check_row(shape)
+    shape = _shape_from(described["input_shape"])
     model = instance("The model", decoder.decode(described["model"]), model_class())
     limits.check_layers(model)
     vars(model)["dtype"] = np.dtype({"float32": np.float32, "float64": np.float64}[described["dtype"]])
     model.build_for(shape)
     return model
+
+
+def _described_shape(shape: Any) -> Any:
+    """A list of sizes for one array, and for a tuple or a dict, its members under the name of its kind."""
+    if not trees.is_tree(shape):
+        return shape
+    members = {key: _described_shape(member) for key, member in trees.members_of(shape)}
+    return {"dict": members} if type(shape) is dict else {"tuple": [*members.values()]}
+
+
+def _shape_from(described: Any, depth: int = 0) -> Any:
+    match described:
+        case {"dict": dict(members)} if members and depth < limits.MAX_NESTING:
+            shape: Any = {key: _shape_from(member, depth + 1) for key, member in members.items()}
+        case {"tuple": [_, *_] as members} if depth < limits.MAX_NESTING:
+            shape = tuple(_shape_from(member, depth + 1) for member in members)
+        case _:
+            shape = tuple(whole("input_shape", size) for size in described)
+    limits.check_row((trees.size(shape),) if trees.is_tree(shape) else shape)
+    return shape
+
+
+def _held_by_loss(model: Sequential) -> dict[str, Any]:
+    """The other models that the loss holds, such as a teacher."""
+    parts = find_parts(model.loss, (model_class(),)) if model.loss else ()
+    own = {id(layer) for layer in model.walk()}
+    return {
+        name: each
+        for name, each in parts
+        if id(each) not in own and each.input_shape is not None and each.dtype == model.dtype
+    }
 
 
 def _tie(model: Sequential, tied: dict[str, str]) -> None:
@@ -171,10 +213,13 @@ def _rebuild_optimizer(state: Json, parameters: dict[str, Parameter], decoder: D
     return optimizer, memories
 
 
-def _layers(model: Layer) -> dict[str, Layer]:
+def _layers(model: Sequential) -> dict[str, Layer]:
     """Each layer once, under the path at which it first appears."""
     found: dict[int, tuple[str, Layer]] = {}  # by id, since a dataclass has no hash
-    for path, part in [("", model), *model.named_parts()]:
+    parts = [("", model), *model.named_parts()]
+    for name, other in _held_by_loss(model).items():
+        parts += [(f"loss.{name}", other), *other.named_parts(f"loss.{name}.")]
+    for path, part in parts:
         if isinstance(part, Layer):
             found.setdefault(id(part), (path, part))
     return dict(found.values())
@@ -183,6 +228,7 @@ def _layers(model: Layer) -> dict[str, Layer]:
 def owners_in(model: Sequential) -> dict[str, Any]:
     """All that a user may have set attributes on."""
     owners = _layers(model) | {"the loss": model.loss, "the optimizer": model.optimizer}
+    owners |= {"the loss" + key: loss for key, (loss, _) in members_of(model.loss).items()}
     return {path: owner for path, owner in owners.items() if owner is not None}
 
 

@@ -1,6 +1,7 @@
 """Trees: wherever an array goes, a tuple or a dict of them may go. A tree of shapes has a shape for each array."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 #: An array, a shape, or a tuple or dict of trees.
@@ -47,3 +48,56 @@ def filled(tree: Tree, values: Any) -> Tree:
 def row_shapes(tree: Tree) -> Tree:
     """The shape of one row of each array."""
     return mapped(lambda array: array.shape[1:], tree)
+
+
+def first(tree: Tree) -> Any:
+    """Its first array or shape."""
+    return first(next(members_of(tree))[1]) if is_tree(tree) else tree
+
+
+def named(name: str, tree: Tree) -> dict[str, Any]:
+    """Each leaf under the name by which Python would reach it, such as `x['photo']`."""
+    if not is_tree(tree):
+        return {name: tree}
+    return {name + "".join(f"[{key!r}]" for key in path): leaf for path, leaf in by_path(tree).items()}
+
+
+def gathered(name: str, form: Tree, arrays: dict[str, Any]) -> Tree:
+    """Undo `named`, for a tree of this form."""
+    return filled(form, map(arrays.__getitem__, named(name, form))) if is_tree(form) else arrays[name]
+
+
+def as_key(shapes: Tree) -> Any:
+    """Something hashable that stands for a tree of shapes."""
+    return repr(shapes) if is_tree(shapes) else shapes
+
+
+def size(shapes: Tree) -> int:
+    """How many values a row of these shapes has."""
+    return sum(map(math.prod, leaves(shapes)))
+
+
+def in_form_of(form: Tree, name: str, tree: Tree, whose: str) -> Tree:
+    """`tree` with its keys in the order of `form`'s, provided that it has the same members."""
+    keys, given = ([key for key, _ in members_of(each)] if is_tree(each) else None for each in (form, tree))
+    if keys is None and given is None:
+        return tree
+    if keys is None or given is None or type(form) is not type(tree):
+        raise ValueError(f"{name} is {_described(tree)}, but {whose} {_described(form)}.")
+    if odd := [f"lacks {key!r}" for key in keys if key not in given] + [f"has {k!r}" for k in given if k not in keys]:
+        raise ValueError(f"{name} {' and '.join(odd)}, but {whose} {_described(form)}.")
+    members = {key: in_form_of(form[key], f"{name}[{key!r}]", tree[key], whose) for key in keys}
+    return members if type(form) is dict else tuple(members.values())
+
+
+def _described(tree: Tree) -> str:
+    if not is_tree(tree):
+        return "a single one"
+    return f"a dict with the keys {[*tree]}" if type(tree) is dict else f"a tuple of {len(tree)}"
+
+
+def is_several(values: Any) -> bool:
+    """Whether what a user passed is a dict, or a tuple with arrays in it. Nested tuples of numbers are one array."""
+    if isinstance(values, tuple):
+        return any(len(getattr(member, "shape", ())) > 0 or is_several(member) for member in values)
+    return isinstance(values, Mapping)

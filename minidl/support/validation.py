@@ -112,7 +112,7 @@ def numeric_array(name: str, values: Any) -> np.ndarray:
 def _converted(name: str, values: Any) -> np.ndarray:
     """An array of any dtype, from what is not a plain one."""
     if is_sparse(values):
-        if name != "x" or values.dtype.kind not in "biuf":
+        if not (name == "x" or name.startswith("x[")) or values.dtype.kind not in "biuf":
             raise ValueError(f"{name} cannot be {values!r}. Only x may be sparse, with real numbers: use toarray().")
         return cast(np.ndarray, SparseRows(values))
     if isinstance(values, Mapping):

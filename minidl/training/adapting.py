@@ -2,14 +2,16 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
+from minidl.engine.data import Data
 from minidl.engine.streams import Source, Stream
 from minidl.layers import Context, Layer, Standardize
 from minidl.layers.scopes import Sandbox, current
-from minidl.support import is_ours, leaving_no_trace, validation
+from minidl.losses.objective import Pursuit
+from minidl.support import is_ours, leaving_no_trace, trees
 from minidl.support.snapshots import patched
 
 
@@ -33,15 +35,22 @@ def adapt(model: Layer, source: Source) -> None:
                 layer.adapt_to_blocks(_arrivals(model, rows))
 
 
+def _inputs(model: Layer, data: Data, rows: np.ndarray) -> Any:
+    if not isinstance(model, Pursuit):
+        return data.for_layers(rows)
+    targets = [] if data.output_shape is None else [trees.gathered("targets", data.output_shape, data.batch(rows))]
+    return data.for_layers(rows), *targets
+
+
 def _arrivals(model: Layer, source: Source) -> Iterator[np.ndarray]:
     users_layers = [layer for layer in model.walk() if not is_ours(type(layer))]
     for data in source.pieces():
-        rows, step = data.rows, max(32, validation.BLOCK_VALUES * len(data.x) // data.x.size)
-        for start in range(0, len(rows), step):
+        rows = data.rows
+        for block in data.blocks(fewest=32):
             ctx = Context(rng=0).child(0, model)
             ctx.needs_backward = False
             try:
                 with leaving_no_trace(users_layers), current.set(Sandbox(copies_weights=False)):
-                    model.forward(data.for_layers(rows[start : start + step]), ctx)
+                    model.forward(_inputs(model, data, rows[block]), ctx)
             except _Reached as reached:
                 yield reached.args[0]

@@ -77,11 +77,19 @@ def _with_lone_rows_joined(pieces: Iterator[Data]) -> Iterator[Data]:
         yield held
 
 
-def _row_shapes(data: Data) -> list[tuple[int, ...]]:
-    return [array.shape[1:] for array in data.arrays.values()]
+def _row_shapes(data: Data) -> dict[str, tuple[int, ...]]:
+    return {name: array.shape[1:] for name, array in data.arrays.items()}
 
 
 def _joined(first: Data, second: Data) -> Data:
+    def weights(one: np.ndarray | None, other: np.ndarray | None) -> np.ndarray:
+        return np.concatenate(
+            [np.ones(len(first)) if one is None else one, np.ones(len(second)) if other is None else other]
+        )
+
     arrays = {name: np.concatenate([array[:], second.arrays[name][:]]) for name, array in first.arrays.items()}
-    weights = [np.ones(len(each)) if each.weights is None else each.weights for each in (first, second)]
-    return dataclasses.replace(first.with_arrays(arrays), weights=np.concatenate(weights))
+    outputs = {
+        key: own._replace(of_rows=weights(own.of_rows, second.outputs[key].of_rows))
+        for key, own in first.outputs.items()
+    }
+    return dataclasses.replace(first, arrays=arrays, weights=weights(first.weights, second.weights), outputs=outputs)

@@ -78,12 +78,14 @@ class Monitor(Callback):
                 f"{type(self).__name__} watches {self.monitor!r}, but this fit will measure only {names}. "
                 "Give validation_split=, validation_data= or metrics=, or choose another monitor=."
             )
-        if self.mode is None and self.monitor.removeprefix("val_") not in ("loss", *metrics.BY_NAME):
+        output, _, name = self.monitor.removeprefix("val_").rpartition("_")
+        is_known = name in ("loss", *metrics.BY_NAME) and (not output or f"{output}_loss" in names)
+        if self.mode is None and not is_known:
             raise ValueError(f'Say whether {self.monitor!r} should rise or fall: mode="max" or mode="min".')
 
     def badness(self, value: float) -> float:
         """The figure, negated if higher is better."""
-        mode = self.mode or ("min" if self.monitor.removeprefix("val_") == "loss" else "max")
+        mode = self.mode or ("min" if self.monitor.rpartition("_")[2] == "loss" else "max")
         return value if mode == "min" else -value
 
     def improved(self, figures: dict[str, float], by: float = 0) -> bool:

@@ -110,7 +110,7 @@ class Fit:
         self.epochs = range(first, first + whole("epochs", self.epoch_count))
         self.step_watchers = [callback for callback in self.callbacks if overrides(callback, "on_step_end")]
         is_watched = any(overrides(callback, "on_step_end", "on_epoch_end") for callback in self.callbacks)
-        self.wants = {"with_outputs": bool(self.metrics), "keeps_gradients": is_watched}
+        self.wants = {"with_outputs": any(self.metrics.values()), "keeps_gradients": is_watched}
         plan = running.trainer_for(model, data, loss, **self.wants).plan
         self.streams = [source for source in (self.data, self.held_out) if isinstance(source, Stream)]
         for stream in self.streams:
@@ -125,8 +125,8 @@ class Fit:
             raise ValueError(spent)
         sides = [""] if self.held_out is None else ["", "val_"]
         for callback in self.callbacks:
-            callback.check(model, [side + name for side in sides for name in ("loss", *self.metrics)])
-        adapting.adapt(model, self.data)
+            callback.check(model, [side + name for side in sides for name in scoring.names_of(loss, self.metrics)])
+        adapting.adapt(plan.learning[0] if plan.objective else model, self.data)
 
     def _batches(self, plan: Plan) -> Batches | StreamedBatches:
         if isinstance(self.data, Stream):
