@@ -1,5 +1,6 @@
 """Running a plan on the compiled kernels: once on symbols, which records a tape, and then from the tape."""
 
+import contextlib
 import threading
 import traceback
 from collections.abc import Callable, Sequence
@@ -125,6 +126,8 @@ class Replayed:
         """A tape, or whose code kept it from being recorded."""
         try:
             with self.lock:
+                with contextlib.suppress(ChangesItselfError):  # a first call may differ, as that of a new loss does
+                    return kind(self.recorder, *arguments)
                 return kind(self.recorder, *arguments)
         except ChangesItselfError as error:
             return str(error)
