@@ -121,7 +121,7 @@ class Plan:
 
 def is_users(part: object) -> bool:
     """Whether a user's code may run in this layer or loss."""
-    return not is_ours(type(part)) or overrides(part, "forward", "backward", "rows")
+    return not is_ours(type(part)) or overrides(part, "forward", "backward", "rows", "at_each_position")
 
 
 def _mixes_rows(layer: Layer, container_is_frozen: bool = False) -> bool:

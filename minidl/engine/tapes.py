@@ -19,7 +19,7 @@ from minidl.layers.containers import Chain, Path
 from minidl.layers.scopes import Pass, current
 from minidl.optimizers import Optimizer
 from minidl.optimizers.packing import Layout, Pack
-from minidl.support import Shape, is_ours, leaving_no_trace
+from minidl.support import Shape, leaving_no_trace, overrides
 
 AHEAD_VALUES = 2_000_000  # the most that is converted or drawn ahead of the steps that use it
 AHEAD_STEPS = 64
@@ -241,7 +241,7 @@ class StepTape:
                 tape.existing(pack.kept_gradients)[...] = tape.existing(pack.flat[1])
             rate, count = PerStep(functools.partial(_rates, pack)), PerStep(functools.partial(_counts, pack))
             groups.append(([[tape.existing(row) for row in pack.flat]], rate, count))
-        users = [] if is_ours(type(optimizer)) else [optimizer]
+        users = [optimizer] if is_users(optimizer) or overrides(optimizer, "update", "decay") else []
         recorder.run(
             lambda groups, _: optimizer.apply(groups), "update", users, _OnTape(tape), groups, None, self.listings
         )
