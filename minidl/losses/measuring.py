@@ -36,7 +36,8 @@ def measure(loss: Any, outputs: Array, targets: Array, shares: Array, weights: A
         return _without_padding(loss, outputs, targets, shares, real_steps)
     if overrides(loss, "__call__"):
         return _as_a_whole(loss, outputs, targets, shares)
-    return by_rows(loss, outputs, targets, shares, weights, real_steps)
+    losses, grad, counted = by_rows(loss, outputs, targets, shares, weights, real_steps)
+    return Measured(losses, None if grad is None else _at_real_steps(grad, real_steps), counted)
 
 
 def by_rows(
@@ -141,7 +142,13 @@ def over_positions(
         counted = total / np.maximum(math.prod(losses.shape[1:]) if weights is None else _total(weights, losses), 1e-30)
         real = real / _leading(np.maximum(total, 1e-30), real)
     grad = None if grad is None else grad * _leading(real, grad)
-    return Measured(row_sums(losses * real), grad, None if real_steps is None else counted.astype(outputs.dtype))
+    losses = _at_real_steps(losses, real_steps) * real
+    return Measured(row_sums(losses), grad, None if real_steps is None else counted.astype(outputs.dtype))
+
+
+def _at_real_steps(values: Array, real_steps: Array) -> Array:
+    """0 at padded steps, where a loss may not be finite, so that a weight of 0 would not do."""
+    return values if real_steps is None else np.where(_leading(real_steps[:, :, 0], values) > 0, values, 0)
 
 
 def _product(losses: Array, these: Array, those: Array) -> Array:
