@@ -34,6 +34,12 @@ def check_alike(model: Any, twin: Any) -> None:
                     f"lists, tuples and dicts of those, but this is a {type(value).__name__}. "
                     "Convert it, or use pickle."
                 )
+        for name, value in _in_slots(owner).items():
+            if not _is_alike(value, getattr(twins[path], name, ...), settled, MAX_DEPTH):
+                raise ValueError(
+                    f"The model was not saved, because {type(owner).__name__}.{name} would not be the same once it "
+                    "was loaded. A file does not hold what is in __slots__: give the class none."
+                )
     if users := [owner for owner in owners.values() if is_users(owner)]:
         read = _read_by(twin, users)
         for path, parameter in model.named_parts():
@@ -43,6 +49,11 @@ def check_alike(model: Any, twin: Any) -> None:
                     "in a loaded model would still read this one's. Pass its layer to the constructor of the layer "
                     "or loss that reads it, and keep it in an attribute."
                 )
+
+
+def _in_slots(owner: object) -> dict[str, Any]:
+    state = object.__getstate__(owner)
+    return {name: value for name, value in state[1].items() if name != "_minidl"} if isinstance(state, tuple) else {}
 
 
 def _read_by(twin: Any, originals: list[Any]) -> Iterable[Parameter]:
