@@ -246,5 +246,5 @@ def test_the_file_of_format_2_opens_whole_and_trains_on():
 
 
 def test_every_built_in_layer_is_in_a_kept_file():
-    kept = {type(layer) for path in FIXTURES.glob("*.safetensors") for layer in md.load(path).walk()}
+    kept = {type(layer) for path in FIXTURES.glob("every_*.safetensors") for layer in md.load(path).walk()}
     assert kept == {each for each in vars(md).values() if md.Layer in getattr(each, "__mro__", ())[1:]}
