@@ -93,7 +93,8 @@ class Layer(Configurable):
         """What a constructor freezes stays free to learn in other models. An assignment reaches the layers inside."""
         is_assigned = not self._minidl.is_new
         if is_assigned and is_on:
-            self._release()
+            if not self._minidl.passes_scale_on:  # or it has just thawed them, for the model that it is a slice of
+                self._release()
             self._minidl.is_thawed = True
         for layer in () if is_on else self.walk():
             if is_assigned or layer._minidl.is_thawed:

@@ -3,7 +3,7 @@
 import pytest
 from fixtures.models import table, weights
 from fixtures.sampling import examples
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import minidl as md
@@ -29,6 +29,7 @@ def dense_layers(model):
 
 
 @examples(200)
+@example(actions=[("model", False), ("front", True), "save"])
 @given(actions=st.lists(ASSIGNMENTS | st.sampled_from(["save", "copy"]), max_size=6))
 def test_the_last_assignment_wins(actions, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("MINIDL_BACKEND", "numpy")
