@@ -1,5 +1,6 @@
 """Random sequences of public calls: the back ends agree, files load whole, and what is frozen does not move."""
 
+import contextlib
 import importlib.util
 import os
 from unittest import mock
@@ -39,6 +40,10 @@ CALLS = st.one_of(
 )
 
 
+def refused_if_frozen(model):
+    return contextlib.nullcontext() if any(model.scales().values()) else pytest.raises(ValueError, match="can learn")
+
+
 class Session:
     """A model, and a record of what has been frozen that is kept apart from minidl's own."""
 
@@ -60,14 +65,17 @@ class Session:
             assert self.still() == before
 
     def fit(self, batch_size, split):
-        fit(self.model, batch_size=batch_size, validation_split=split)
+        with refused_if_frozen(self.model):
+            fit(self.model, batch_size=batch_size, validation_split=split)
 
     def fit_slice(self, stop):
         part = self.model[:stop]
-        fit(part, (X, part.predict(X) / 2), loss=md.Huber(), optimizer=md.SGD(0.05))
+        with refused_if_frozen(part):
+            fit(part, (X, part.predict(X) / 2), loss=md.Huber(), optimizer=md.SGD(0.05))
 
     def train_step(self, rows):
-        self.model.train_step(X[:rows], Y[:rows])
+        with refused_if_frozen(self.model):
+            self.model.train_step(X[:rows], Y[:rows])
 
     def open_step(self, rows):
         model, ctx = self.model, self.model.context(training=True)
