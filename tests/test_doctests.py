@@ -30,7 +30,8 @@ def test_docstring_examples(name, own_registry, tmp_path, monkeypatch):
             pytest.importorskip(package)
     monkeypatch.chdir(tmp_path)
     flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
-    results = doctest.testmod(importlib.import_module(name), optionflags=flags, verbose=False)
+    as_a_script = {"__name__": "__main__"}  # or the classes that an example defines would count as minidl's own
+    results = doctest.testmod(importlib.import_module(name), extraglobs=as_a_script, optionflags=flags, verbose=False)
     assert results.failed == 0
 
 
