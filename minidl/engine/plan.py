@@ -198,7 +198,8 @@ def _by_rows(name: Any, array: Any, outputs: Tree) -> Any:
 
 def is_users(part: object) -> bool:
     """Whether a user's code may run in this layer or loss."""
-    return not is_ours(type(part)) or type(part) is Pursuit or overrides(part, "forward", "backward", "rows")
+    is_replaced = overrides(part, "forward", "backward", "rows", "at_each_position")
+    return is_replaced or not is_ours(type(part)) or type(part) is Pursuit
 
 
 def _takes_probabilities(loss: Loss) -> bool:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Call, Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
