@@ -93,7 +93,7 @@ def _members(name: str, values: Any) -> Any:
 
 def _numeric(name: str, tree: Tree, seen: Seen, columns: list[str] | None) -> tuple[Arrays, Arrays]:
     """By name, each member with its columns in the order of training, and as an array of numbers."""
-    tables, arrays = trees.named(name, tree), {}
+    tables, arrays = {key: table for key, table in trees.named(name, tree).items() if table is not None}, {}
     for key, table in tables.items():
         if hasattr(table, "columns"):
             tables[key] = table = validation.in_order(key, table, columns if key == name else seen.columns_of(key))
@@ -133,6 +133,9 @@ def _rows_of(model: Sequential, x: Tree, seen: Seen | None) -> Data:
         return Data(
             model.dtype, {"x": x}, x.shape[1:], validation.finite_range("x", x, model.dtype), x.size, seen.x_range
         )
+    for key, member in trees.named("x", x).items():
+        if member is None:
+            validation.numeric_array(key, member)  # which refuses it
     tables, arrays = _numeric("x", x, seen, _columns(model, seen) if hasattr(x, "columns") else None)
     _check_same_rows(arrays, arrays)
     ends = [
@@ -216,7 +219,8 @@ def _add_targets(data: Data, loss: Loss, targets: Arrays, sample_weight: Any) ->
         data.weights = weighting.usable(validation.sample_weights(sample_weight, len(data)))
 
     data.outputs = {}
-    for key, (member, _) in members.items():
+    for key in [key for key in shapes if key in members]:
+        member = members[key][0]
         try:
             checked = data.arrays["targets" + key] = member.check_targets(targets["y" + key], shapes[key])
             weights = weighting.checked(member, checked, each_own.get(key) if each_own else sample_weight, shapes[key])

@@ -122,6 +122,7 @@ class Call(Scope):
         """Run the forward pass of another layer, or of a parent class."""
         own, plain, losses = ctx.fresh(layer), self.opened(x), ctx._shared.losses
         own.is_nested, before = ctx.is_nested, len(losses)
+        own.needs_backward |= self.owner is None  # `grad` wants one even in `evaluate`
         self.hand_on_real_steps(x, plain, ctx, own)
         y = _within(self.around_layers, layer, forward, own, plain)
         for added in losses[before:]:

@@ -109,8 +109,14 @@ def _run_users(forward: LayerPass, layer: Any, x: Array, ctx: Context, is_derive
     layer._minidl.shapes[trees.as_key(trees.mapped(lambda each: np.shape(each)[1:], x))] = trees.row_shapes(y)
     if ctx.room and not ("state" in vars(ctx) or layer.why_not_causal() is None):
         raise not_causal(layer, "it neither says stepwise = True nor keeps what it needs in ctx.state")
-    if (rank := trees.first(y).ndim) != 3 or not getattr(layer, "return_sequences", True):
-        ctx.real_steps = None if rank == 3 else ctx.real_steps
+    shape, sums_up = trees.first(y).shape, not getattr(layer, "return_sequences", True)
+    if len(shape) != 3 and not sums_up and ctx.real_steps is not None and shape[:2] == ctx.real_steps.shape[:2]:
+        raise ValueError(
+            f"{type(layer).__name__} gives rows of shape {shape[1:]}, in which padded steps would count. Give "
+            "(n, steps, features), as by x[..., :1] for x[..., 0]. If it sums the steps up, set return_sequences = False."
+        )
+    if len(shape) != 3 or sums_up:
+        ctx.real_steps = None if len(shape) == 3 else ctx.real_steps
     elif ctx.real_steps is not None:
         _check_real_steps(layer, y, ctx, "gives")
         layer._minidl.gives_padding |= not was_padded

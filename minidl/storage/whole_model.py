@@ -46,12 +46,12 @@ def describe(model: Sequential) -> tuple[Json, Tensors]:
         "slices": [path for path, layer in layers.items() if layer._minidl.passes_scale_on],
         "thawed": {path: is_so for path, layer in layers.items() if (is_so := layer._minidl.is_thawed) is not None},
         "trainable": {path: bool(parameter.trainable) for parameter, path in paths.items()},
+        "loss": model.loss and encoder.encode_whole(model.loss, "The loss"),
+        "losses": {key: encoder.attributes(loss) for key, (loss, _) in members_of(model.loss).items() if key},
         "layers": {
             path: {"lr_scale": float(layer.lr_scale), "attributes": encoder.attributes(layer)}
             for path, layer in layers.items()
         },
-        "loss": model.loss and encoder.encode_whole(model.loss, "The loss"),
-        "losses": {key: encoder.attributes(loss) for key, (loss, _) in members_of(model.loss).items() if key},
         "optimizer": state.optimizer and _describe_optimizer(state.optimizer, state.memory, paths, encoder),
         "rng": state.generator,
         "metrics": [

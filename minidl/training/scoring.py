@@ -31,7 +31,8 @@ def metrics_for(loss: Loss, asked: Metrics, data: Data) -> Wanted:
     wanted, labels = {}, _labels(loss)
     if unknown := {name.rpartition(":")[0] for name in asked} - {"", *labels.values()}:
         raise ValueError(f"There are metrics for {min(unknown)!r}, but losses only for {[*labels.values()]}.")
-    for key, (member, _) in members_of(loss).items():
+    for key in data.outputs:
+        member = members_of(loss)[key][0]
         wanted[key] = {
             name.rpartition(":")[2]: f for name, f in asked.items() if name.rpartition(":")[0] in ("", labels[key])
         }

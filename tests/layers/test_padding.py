@@ -157,6 +157,13 @@ class Centred(LSTM):
         return super().forward(x - x.mean(axis=1, keepdims=True), ctx)
 
 
+class Squeezed(md.Layer):
+    stepwise = True
+
+    def forward(self, x, ctx):
+        return x[..., 0]
+
+
 class Holder(md.Layer):
     def __init__(self, inner):
         self.inner = inner
@@ -174,11 +181,12 @@ class Holder(md.Layer):
         (lambda: [text(), Flatten()], "Flatten would.*GlobalAvgPool1D"),
         (lambda: [Sequential([text()]), Residual([Dense(4), BatchNorm()])], "BatchNorm would.*LayerNorm"),
         (lambda: [text(), md.Standardize()], "Standardize would"),
-        (lambda: [text(), Select(-1, axis=1)], "Select would"),
+        (lambda: [text(), Select(1, axis=1)], "Select would"),
+        (lambda: [text(), Squeezed()], "Squeezed gives rows.*padded steps would count"),
         (lambda: [text(), Select(0)], "Select would"),
         (lambda: [text(), Parallel([[], Doubled()])], "Doubled would.*stepwise = True"),
         (lambda: [text(), Centred(2)], "Centred would"),
-        (lambda: [Holder(text()), LSTM(2)], "Holder calls an Embedding"),
+        (lambda: [Holder(text()), Flatten()], "Flatten would"),
         (lambda: [Parallel([text(), [Embedding(6, 2), Conv1D(2, 3, padding="same")]])], "after the branches"),
         (lambda: [Parallel([text(), [Embedding(6, 2), BatchNorm()]])], "BatchNorm would"),
         (lambda: [md.Reshape((1, 5)), text()], "one sequence in each row"),
@@ -195,6 +203,7 @@ def test_a_layer_that_would_read_padding_is_refused_when_the_model_is_built(laye
         lambda: [text(), Promised(), Select(slice(1, 3)), GRU(2), BatchNorm(), Flatten(), Doubled()],
         lambda: [Parallel([text(), [Embedding(6, 2), Dense(2)]]), LSTM(2)],
         lambda: [text(), Dense(2, bias_init="ones"), Parallel([Total(), GRU(2)]), BatchNorm()],
+        lambda: [Holder(text()), LSTM(2)],
         lambda: [Holder(Sequential([text(), LSTM(2)], dtype="float64"))],
     ],
 )
