@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from minidl.autodiff.boxes import Box
 from minidl.autodiff.following import follow, method_in, name_of
 from minidl.layers.scopes import current
 from minidl.ops.forms import Primitive
@@ -18,7 +19,7 @@ from minidl.ops.forms import Primitive
 #: The axis of the rows, among the names of the free axes.
 BATCH = "batch"
 #: These compare sizes only to check their callers' arguments, or to file things under them. No result depends on it.
-_BOOKKEEPERS = "minidl.layers.calls", "minidl.layers.deriving", "minidl.autodiff.composites", "minidl.ops.tables"
+_BOOKKEEPERS = "minidl.layers.deriving", "minidl.support.trees", "minidl.autodiff.composites", "minidl.ops.tables"
 
 
 def _refusal(what: str) -> Callable[..., Any]:
@@ -62,6 +63,8 @@ class Value(NDArrayOperatorsMixin):
         return self._follow(operator.getitem, (self, index), {})
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **options: Any) -> Any:
+        if any(isinstance(each, Box) for each in (*inputs, *(out or ()))):
+            return NotImplemented  # it comes back with what it holds
         if method != "__call__":
             return self._follow(getattr(ufunc, method), inputs, options | ({"out": out} if out else {}))
         result = self._follow(ufunc, inputs, options)
@@ -76,6 +79,8 @@ class Value(NDArrayOperatorsMixin):
         return changed
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        if Box in types:
+            return NotImplemented
         return self._follow(function.__name__ if isinstance(function, Primitive) else function, args, options)
 
     def __getattr__(self, name: str) -> Any:
@@ -138,6 +143,8 @@ class Size(Value):
         if not isinstance(other, Value | np.ndarray | numbers.Number):
             return NotImplemented
         other = self.graph.size(other)
+        if _asker() == "minidl.layers.calls":  # it tells sequences apart by their lengths, which may agree by chance
+            return isinstance(other, Size) and self.example == other.example and bool(self.axes & other.axes)
         return True if isinstance(other, Size) and other.name == self.name else np.equal(self, other)
 
     def __ne__(self, other: Any) -> Any:
@@ -160,7 +167,7 @@ class Size(Value):
         return np.array(self.plain(), dtype)
 
     def __repr__(self) -> str:
-        return repr(self.plain())
+        return self.name if _asker() in _BOOKKEEPERS else repr(self.plain())
 
     def __format__(self, spec: str) -> str:
         return format(self.plain(), spec)

@@ -50,7 +50,7 @@ class Writing(Scope):
 
     def write(self, inputs: Inputs, dtype: type) -> Tree:
         """The model's outputs."""
-        graph, before = self.graph, Snapshot(self.model.walk(), is_thorough=False)
+        graph, before = self.graph, Snapshot(self.model.walk())
         ctx = Context(rng=0, uniform=lambda _: self._refuse_draws())
         ctx.needs_backward, self.unused_rng = False, ctx.rng.bit_generator.state
         try:
