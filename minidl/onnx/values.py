@@ -19,7 +19,10 @@ from minidl.ops.forms import Primitive
 #: The axis of the rows, among the names of the free axes.
 BATCH = "batch"
 #: These compare sizes only to check their callers' arguments, or to file things under them. No result depends on it.
-_BOOKKEEPERS = "minidl.layers.deriving", "minidl.support.trees", "minidl.autodiff.composites", "minidl.ops.tables"
+_BOOKKEEPERS = {
+    f"minidl.{name}"
+    for name in ("layers.calls", "layers.deriving", "support.trees", "autodiff.composites", "ops.tables")
+}
 
 
 def _refusal(what: str) -> Callable[..., Any]:
