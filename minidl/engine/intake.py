@@ -33,7 +33,7 @@ def _x_in(batch: Any, input_shape: Tree) -> Any:
         return batch
     if type(input_shape) is tuple and trees.is_tree(input_shape):  # the batch may be x itself
         return tuple(batch[0] if isinstance(batch[0], tuple | list) else batch)
-    return batch[0] if is_several(batch[0]) or getattr(batch[0], "shape", ()) else batch
+    return batch[0] if is_several(batch[0]) or len(getattr(batch[0], "shape", ())) else batch
 
 
 def source(

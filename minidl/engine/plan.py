@@ -62,10 +62,10 @@ class Plan:
 
         self.objective = loss if isinstance(loss, Objective) else None
         if self.objective:
-            layers, self.head, self.loss = [Pursuit(self.objective, model)], None, AsTheyAre()
+            layers: list[Layer] = [Pursuit(self.objective, model)]
         else:
             layers = rewrites.rearranged(model, task.input_shape, task.centred)
-            layers, self.head, self.loss = rewrites.join_head(layers, loss)
+        layers, self.head, self.loss = rewrites.join_head(layers, AsTheyAre() if self.objective else loss)
         #: Each loss with its weight, by what follows the names of its arrays.
         self.losses = members_of(self.loss)
         first = next((i for i, layer in enumerate(layers) if self._may_learn(layer)), len(layers))
@@ -148,7 +148,7 @@ class Plan:
         return results | added | {"losses": total}, None if shares is None else trees.filled(outputs, grads)
 
     def _measure(self, key: str, outputs: Any, shape: Shape, shares: Any, batch: Arrays, ctx: Context) -> Any:
-        loss, targets = self.losses[key][0], batch.get("targets" + key)
+        loss, targets = self.losses[key][0], batch.get("targets" + key, outputs)
         if outputs.shape[1:] != shape and not self.objective:  # a user's layer has changed its mind
             targets = loss.check_targets(targets, outputs.shape[1:])
         real_steps = ctx.real_steps_of(outputs) if key else ctx.real_steps

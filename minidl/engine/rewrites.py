@@ -37,19 +37,8 @@ def join_head(layers: list[Layer], loss: Loss | None) -> tuple[list[Layer], Any,
     Returns the layers up to the logits, the activation that was taken off or a tree of them, and the loss to use.
     """
     if isinstance(loss, Several) and layers and type(fork := layers[-1]) is Parallel and fork.merge is None:
-        paths, heads, losses = [], [], []
-        for path, (key, _) in zip(fork.paths(), trees.members_of(fork.branches), strict=True):
-            member = loss.losses[key]
-            member = Several(member) if trees.is_tree(member) else member
-            path, head, member = join_head([leaf for layer in path for leaf in flattened(layer)], member)
-            paths, heads, losses = (
-                [*paths, tuple(path)],
-                [*heads, head],
-                [*losses, member.losses if isinstance(member, Several) else member],
-            )
-        joined = copy.copy(fork)
-        vars(joined)["branches"] = fork.together(paths)
-        return [*layers[:-1], joined], fork.together(heads), loss.with_losses(fork.together(losses))
+        joined, heads, losses = _join_heads(fork, loss.losses)
+        return [*layers[:-1], joined], heads, loss.with_losses(losses)
     if not isinstance(loss, LogLoss) or not layers:
         return layers, None, loss
     last = type(layers[-1])
@@ -63,6 +52,20 @@ def join_head(layers: list[Layer], loss: Loss | None) -> tuple[list[Layer], Any,
     if not loss.from_logits and last is loss.activation and not overrides(loss, "rows", "at_each_position", "__call__"):
         return layers[:-1], layers[-1], loss.but(from_logits=True)
     return layers, None, loss
+
+
+def _join_heads(fork: Parallel, losses: Any) -> tuple[Parallel, Any, Any]:
+    """`join_head` at the end of each branch."""
+    paths, heads, joined_losses = [], [], []
+    for key, path in trees.members_of(fork.branches):
+        leaves = [leaf for layer in path for leaf in flattened(layer)]
+        leaves, head, loss = join_head(leaves, Several(losses[key]) if trees.is_tree(losses[key]) else losses[key])
+        paths.append(tuple(leaves))
+        heads.append(head)
+        joined_losses.append(loss.losses if isinstance(loss, Several) else loss)
+    joined = copy.copy(fork)
+    vars(joined)["branches"] = fork.together(paths)
+    return joined, fork.together(heads), fork.together(joined_losses)
 
 
 def activated(head: Any, logits: Any, ctx: Context) -> Any:

@@ -151,7 +151,7 @@ def outputs_for(model: Sequential, source: Source, batch_size: int | None) -> Tr
 
 
 def infer(
-    model: Sequential, data: Data, loss: Loss | None, batch_size: int | None, **wants: bool
+    model: Sequential, data: Data, loss: Loss | None, batch_size: int | None, **wants: Any
 ) -> tuple[Plan, Arrays]:
     """A plan, and its results for the rows that count, in new arrays."""
     executor = executor_for(model, data, loss, **wants)

@@ -87,7 +87,7 @@ class Context:
     #: The call of a derived `backward`, and the id of the layer.
     _call: Any = None
     _made_for: int | None = None
-    #: In an objective, the ids of the model's layers. Any others that have weights are foreign, and run as in `predict`.
+    #: In an objective, the ids of the model's layers. Others that have weights are foreign, and run as in `predict`.
     own_layers: Any = None
     is_foreign = False
 

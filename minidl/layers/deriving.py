@@ -95,7 +95,8 @@ def _with_more(forward: LayerPass, args: Any, kwargs: Any, *usual: Any) -> Array
 
 def _run_users(forward: LayerPass, layer: Any, x: Array, ctx: Context, is_derived: bool) -> Array:
     """Run a `forward` that a user wrote, and see what it does to the shape and to the padding."""
-    scope, was_padded = current.get(), ctx.real_steps is not None
+    scope, given = current.get(), ctx.real_steps
+    was_padded = given is not None
     if ctx.needs_backward and not scope.has_begun:
         scope.has_begun = any(map(scope.learns, layer.state()))
     if type(scope) is Probe and not has_promised(layer):
@@ -110,10 +111,11 @@ def _run_users(forward: LayerPass, layer: Any, x: Array, ctx: Context, is_derive
     if ctx.room and not ("state" in vars(ctx) or layer.why_not_causal() is None):
         raise not_causal(layer, "it neither says stepwise = True nor keeps what it needs in ctx.state")
     shape, sums_up = trees.first(y).shape, not getattr(layer, "return_sequences", True)
-    if len(shape) != 3 and not sums_up and ctx.real_steps is not None and shape[:2] == ctx.real_steps.shape[:2]:
+    if len(shape) != 3 and not sums_up and was_padded and shape[:2] == given.shape[:2]:
         raise ValueError(
             f"{type(layer).__name__} gives rows of shape {shape[1:]}, in which padded steps would count. Give "
-            "(n, steps, features), as by x[..., :1] for x[..., 0]. If it sums the steps up, set return_sequences = False."
+            "(n, steps, features), as by x[..., :1] for x[..., 0]. "
+            "If it sums the steps up, set return_sequences = False."
         )
     if len(shape) != 3 or sums_up:
         ctx.real_steps = None if len(shape) == 3 else ctx.real_steps
@@ -173,8 +175,8 @@ def call_inner(layer: Any, x: Array, ctx: Any) -> Array:
     name, is_derived = type(layer).__name__, type(current.get()) in (Call, OnBoxes)
     if not hasattr(ctx, "fresh") or not all(hasattr(each, "shape") for each in trees.leaves(x)):
         raise TypeError(
-            f"Inside a forward, call {name} with an array, or a tuple or a dict of them, and the context: layer(x, ctx). "
-            "For a model's outputs, use model.predict(x)."
+            f"Inside a forward, call {name} with an array, or a tuple or a dict of them, and the context: "
+            "layer(x, ctx). For a model's outputs, use model.predict(x)."
         )
     if not is_derived and ctx.is_nested and ctx._made_for != id(layer):
         raise TypeError(

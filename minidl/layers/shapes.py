@@ -81,8 +81,8 @@ class Select(Rearranging):
     are the first and the last real step.
 
     Args:
-        index: A key; or a slice or a list of numbers, or one number, which drops the axis. With numbers on the last axis,
-            the model then takes only as many columns as it was built for.
+        index: A key, a slice, a list of numbers, or one number, which drops the axis. With numbers on the last
+            axis, the model then takes only as many columns as it was built for.
         axis: Counted as in `x`, so the first that can be chosen is 1.
 
     Examples:

@@ -52,7 +52,7 @@ class Loss(Configurable):
         """
         raise NotImplementedError(f"{type(self).__name__} needs a rows(self, outputs, targets) method.")
 
-    def per_row(self, outputs: np.ndarray, targets: ArrayLike) -> np.ndarray:
+    def per_row(self, outputs: Any, targets: Any) -> np.ndarray:
         """Each row's loss, `(n,)`, for use in an [`Objective`][minidl.Objective]. Targets are as `fit` takes them.
 
         It can be differentiated, and leaves out the padded steps of a model's outputs.
@@ -130,7 +130,7 @@ class Loss(Configurable):
 
 def parameters_of(loss: Loss | None) -> dict[str, Any]:
     """The parameters of a loss and of the losses in it, by name. Those of a layer that it holds are not its own."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, part in () if loss is None else find_parts(loss, (Parameter, Loss)):
         inner = parameters_of(part) if isinstance(part, Loss) else {"": part}
         found |= {f"{name}.{key}".rstrip("."): parameter for key, parameter in inner.items()}
