@@ -223,9 +223,9 @@ class CrossAttention(Attention):
 
     Examples:
         >>> import numpy as np
-        >>> from minidl import CrossAttention
-        >>> CrossAttention(4).prepare(((10, 32), (7, 16)), np.random.default_rng(0))
-        (10, 32)
+        >>> from minidl import CrossAttention, Sequential
+        >>> Sequential([CrossAttention(4)]).predict((np.ones((1, 10, 32)), np.ones((1, 7, 16)))).shape
+        (1, 10, 32)
     """
 
     memory_weights: Parameter

@@ -5,7 +5,7 @@ import pytest
 from fixtures.sampling import examples
 from hypothesis import given
 from hypothesis import strategies as st
-from strategies import TAKE_TUPLES, assert_close, both_passes, randomize, tuple_cases
+from strategies import TAKE_TUPLES, assert_close, in_float32, randomize, tuple_cases
 
 import minidl as md
 from minidl.support import trees
@@ -23,17 +23,25 @@ def built(layer, x):
 @given(data=st.data())
 def test_layer_matches_central_differences(cls, data):
     case = data.draw(tuple_cases(cls))
-    layer, rng = case.model, np.random.default_rng(case.seed)
-    y, upstream, (x_grads, *grads) = both_passes(layer, case.x, case.training, case.seed)
-    assert trees.row_shapes(y) == layer.output_shape(trees.row_shapes(case.x))
-    for array, grad in zip([*case.x, *(each.value for each in layer.parameters())], [*x_grads, *grads], strict=True):
-        start, move, totals = array.copy(), 1e-6 * rng.standard_normal(array.shape), []
-        for moved in start + move, start - move:
-            array[...] = moved
-            y = layer.forward(case.x, md.Context(case.training, case.seed))
-            totals.append(sum(trees.leaves(trees.mapped(np.vdot, y, upstream))))
-        array[...] = start
-        assert np.vdot(grad, move) == pytest.approx((totals[0] - totals[1]) / 2, rel=1e-5, abs=1e-12)
+    md.check_gradients(case.model, case.x, training=case.training, seed=case.seed)
+
+
+@pytest.mark.parametrize("cls", TAKE_TUPLES)
+@examples(6)
+@given(data=st.data())
+def test_layer_learns_in_float32_as_in_float64(cls, backend, data):
+    case = data.draw(tuple_cases(cls))
+    branches = [[md.Select(i), md.Dense(array.shape[-1])] for i, array in enumerate(case.x)]
+    if cls is md.CrossAttention and len(branches) == 3:
+        branches[2].pop()  # it stays a mask
+    layers = [md.Parallel(branches, merge=None), case.model]
+    exact = md.Sequential(layers, input_shape=trees.row_shapes(case.x), dtype="float64", seed=0)
+    rounded, y = in_float32(exact), trees.mapped(np.ones_like, exact.predict(case.x))
+    assert trees.row_shapes(y) == case.model.output_shape(trees.row_shapes(case.x))
+    for model in exact, rounded:
+        loss = trees.mapped(lambda _: md.MeanSquaredError(), y)
+        model.fit(case.x, y, loss=loss, optimizer=md.SGD(0.1), verbose=False)
+    assert_close(rounded.get_weights(), exact.get_weights(), 2e-5)
 
 
 def test_padding_of_a_memory_changes_nothing():
