@@ -16,7 +16,7 @@ from minidl.support.files import NotHereError, write_atomically
 if TYPE_CHECKING:
     from minidl.sequential import Sequential
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MAX_HEADER_BYTES = 16 << 20
 
 

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import pickle
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -243,6 +244,19 @@ def test_the_file_of_format_2_opens_whole_and_trains_on():
     np.testing.assert_allclose(model.predict(data["x"]), data["outputs"], atol=1e-5)
     model.fit(data["x"], data["y"], **RECIPE)
     np.testing.assert_allclose(model.predict(data["x"]), data["outputs_an_epoch_later"], atol=1e-5)
+
+
+def test_the_file_of_format_3_opens_whole_and_trains_on():
+    model, data = md.load(FIXTURES / "every_layer_v3.safetensors"), defaultdict(dict)
+    for name, array in np.load(FIXTURES / "every_layer_v3.npz").items():
+        group, key = name.split(".")
+        data[group][key] = array
+    assert len({type(layer) for layer in model.walk()}) == 38
+    outputs = model.predict(data["x"])
+    model.fit(data["x"], data["y"], **RECIPE)
+    for key, later in model.predict(data["x"]).items():
+        np.testing.assert_allclose(outputs[key], data["outputs"][key], atol=1e-5)
+        np.testing.assert_allclose(later, data["outputs_an_epoch_later"][key], atol=1e-5)
 
 
 def test_every_built_in_layer_is_in_a_kept_file():
