@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 from common import positive, rate
-from writing import continuation, parser_for_writing, show
+from writing import Writer, parser_for_writing, show
 
 import minidl as md
 from minidl.data import DownloadError, load_shakespeare
@@ -146,5 +146,5 @@ if __name__ == "__main__":
     model = train(recipe, training, len(alphabet), flags.seed)
     loss = model.evaluate(*windows(held_out, np.arange(0, len(held_out) - WINDOW, WINDOW), WINDOW))["loss"]
     print(f"Loss on the last tenth of {name}: {loss:.3f}\n")
-    tokens = continuation(model, [index[character] for character in prompt], WINDOW, flags)
+    tokens = Writer(model, WINDOW, flags).continuation([index[character] for character in prompt])
     show(prompt, (alphabet[token] for token in tokens))

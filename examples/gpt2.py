@@ -1,19 +1,11 @@
 """GPT-2, built from minidl's layers and filled with published weights, continues a prompt."""
 
-import json
 from pathlib import Path
 
-import numpy as np
-from safetensors import safe_open
-from writing import continuation, parser_for_writing, show
+from published import as_text, read_config, read_tensors, read_tokenizer
+from writing import Writer, parser_for_writing, show
 
-from minidl import GELU, Dense, Embedding, LayerNorm, PositionEmbedding, Residual, SelfAttention, Sequential, Softmax
-
-try:
-    from huggingface_hub import hf_hub_download
-    from tokenizers import Tokenizer
-except ImportError as error:
-    raise SystemExit(f'error: {error}. Install what this example needs with: pip install ".[examples]"') from None
+import minidl as md
 
 #: The settings in config.json that would make another network, each with GPT-2's own value.
 STANDARD = {
@@ -27,64 +19,27 @@ BLOCK = ["ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj"]
 
 
 # --8<-- [start:model]
-def gpt2(config: dict) -> Sequential:
-    tokens, width, window, eps = (config[key] for key in ("vocab_size", "n_embd", "n_positions", "layer_norm_epsilon"))
-
-    def block() -> list[Residual]:
-        return [
-            Residual([LayerNorm(eps=eps), SelfAttention(config["n_head"], causal=True)]),
-            Residual([LayerNorm(eps=eps), Dense(config.get("n_inner") or 4 * width), GELU(), Dense(width)]),
-        ]
-
-    blocks = [layer for _ in range(config["n_layer"]) for layer in block()]
-    return Sequential(
-        [Embedding(tokens, width), PositionEmbedding(window), *blocks, LayerNorm(eps=eps), Dense(tokens), Softmax()],
-        input_shape=(window,),
-    )
+def gpt2(config: dict) -> md.Sequential:
+    width, window, eps = config["n_embd"], config["n_positions"], config["layer_norm_epsilon"]
+    layers = [table := md.Embedding(config["vocab_size"], width), md.PositionEmbedding(window)]
+    for _ in range(config["n_layer"]):
+        widen = md.Dense(config.get("n_inner") or 4 * width)
+        layers.append(md.Residual([md.LayerNorm(eps=eps), md.SelfAttention(config["n_head"], causal=True)]))
+        layers.append(md.Residual([md.LayerNorm(eps=eps), widen, md.GELU(), md.Dense(width)]))
+    to_logits = md.Unembed(table) if config.get("tie_word_embeddings", True) else md.Dense(table.count, bias=False)
+    return md.Sequential([*layers, md.LayerNorm(eps=eps), to_logits, md.Softmax()], input_shape=(window,))
 
 
 # --8<-- [end:model]
 
 
-def read_weights(file: Path, config: dict) -> list[np.ndarray]:
-    """The published weights, in the order of `set_weights`."""
+def pretrained(source: str) -> md.Sequential:
+    config, tensors = read_config(source, STANDARD), read_tensors(source, "transformer.")
     layers = [*(f"h.{block}.{part}" for block in range(config["n_layer"]) for part in BLOCK), "ln_f"]
     names = ["wte.weight", "wpe.weight", *(f"{layer}.{kind}" for layer in layers for kind in ("weight", "bias"))]
-    # GPT-2's last layer has no bias, and unless it is untied, no matrix but the embedding's transpose.
-    names.append("wte.weight" if config.get("tie_word_embeddings", True) else "lm_head.weight")
-    with safe_open(file, "numpy") as tensors:
-        stored = {name.removeprefix("transformer."): name for name in tensors.keys()}  # noqa: SIM118
-        *arrays, output = (tensors.get_tensor(stored.get(name, name)) for name in names)
-    return [*arrays, output.T, np.zeros(len(output))]
-
-
-def find(source: str, name: str) -> Path:
-    """A file in the folder `source`, or else from the Hugging Face model of that name, downloaded once."""
-    if Path(source).is_dir():
-        if not Path(source, name).is_file():
-            raise OSError(f"The folder {source} needs config.json, tokenizer.json and model.safetensors: no {name}.")
-        return Path(source, name)
-    try:
-        return Path(hf_hub_download(source, name))
-    except (OSError, ValueError) as error:
-        raise OSError(f"{source} is not a folder, and its {name} could not be downloaded. {error}") from None
-
-
-def read_config(source: str) -> dict:
-    try:
-        config = json.loads(find(source, "config.json").read_bytes())
-    except json.JSONDecodeError as error:
-        raise ValueError(f"The config.json of {source} is not JSON. {error}") from None
-    for key, value in STANDARD.items():
-        if config.get(key, value) != value:
-            raise ValueError(f"GPT-2 has {key}={value!r}, but {source} has {config[key]!r}. Choose another model.")
-    return config
-
-
-def pretrained(source: str) -> Sequential:
-    config = read_config(source)
-    file, model = find(source, "model.safetensors"), gpt2(config)
-    model.set_weights(read_weights(file, config))
+    untied = [] if config.get("tie_word_embeddings", True) else [tensors["lm_head.weight"].T]
+    model = gpt2(config)
+    model.set_weights([*(tensors[name] for name in names), *untied])
     return model
 
 
@@ -96,8 +51,7 @@ if __name__ == "__main__":
     flags = parser.parse_args()
 
     try:
-        config = read_config(flags.weights)
-        tokenizer = Tokenizer.from_file(find(flags.weights, "tokenizer.json")).compile()
+        config, tokenizer = read_config(flags.weights, STANDARD), read_tokenizer(flags.weights)
         model = pretrained(flags.weights)
         if flags.save:
             model.save(flags.save)
@@ -106,6 +60,7 @@ if __name__ == "__main__":
         raise SystemExit(f"error: {error}") from None
 
     end_of_text = config["eos_token_id"]  # which also stands before a text's first token
-    tokens = continuation(model, tokenizer.encode(flags.prompt).ids or [end_of_text], config["n_positions"], flags)
-    decoder = tokenizer.decode_stream(skip_special_tokens=True)  # holds back a character that spans several tokens
-    show(flags.prompt, (decoder.step(token) or "" for token in iter(tokens.__next__, end_of_text)))
+    tokens = Writer(model, config["n_positions"], flags).continuation(
+        tokenizer.encode(flags.prompt).ids or [end_of_text]
+    )
+    show(flags.prompt, as_text(tokens, tokenizer, end_of_text))

@@ -11,16 +11,29 @@ from common import positive
 from minidl import Sequential
 
 
-def continuation(model: Sequential, prompt: list[int], window: int, flags: argparse.Namespace) -> Iterator[int]:
-    """Tokens, each drawn from what the model expects after the last `window`. It ends in Dense and Softmax."""
-    body, to_logits = model[:-2], model[-2:-1]
-    tokens, rng = list(prompt), np.random.default_rng(flags.seed)
-    for _ in range(flags.length):
-        last_step = body.predict([tokens[-window:]])[:, -1:]
-        logits = to_logits.predict(last_step)[0, 0]
-        # The largest logit after adding Gumbel noise is a draw from softmax(logits / temperature).
-        tokens.append(int(np.argmax(logits + flags.temperature * rng.gumbel(size=len(logits)))))
-        yield tokens[-1]
+class Writer:
+    """Continues a text with a model that ends in its logits and a Softmax, and can read `window` tokens."""
+
+    def __init__(self, model: Sequential, window: int, flags: argparse.Namespace) -> None:
+        self.body, self.to_logits, self.window = model[:-2], model[-2:-1], window
+        self.length, self.temperature, self.rng = flags.length, flags.temperature, np.random.default_rng(flags.seed)
+        #: The text so far, how much of it the model has read, and what it carries of that.
+        self.tokens, self.read, self.state = [], 0, None
+
+    # --8<-- [start:continuation]
+    def continuation(self, prompt: list[int]) -> Iterator[int]:
+        """Add the prompt to the text, and then tokens, each drawn from what the model expects next."""
+        self.tokens += prompt
+        for _ in range(self.length):
+            if len(self.tokens) > self.window:  # start again from the later half
+                self.tokens, self.read, self.state = self.tokens[-self.window // 2 :], 0, None
+            outputs, self.state = self.body.advance([self.tokens[self.read :]], self.state)
+            self.read, logits = len(self.tokens), self.to_logits.predict(outputs[:, -1:])[0, 0]
+            # The largest logit after adding Gumbel noise is a draw from softmax(logits / temperature).
+            self.tokens.append(int(np.argmax(logits + self.temperature * self.rng.gumbel(size=len(logits)))))
+            yield self.tokens[-1]
+
+    # --8<-- [end:continuation]
 
 
 def show(prompt: str, pieces: Iterable[str]) -> None:
@@ -31,10 +44,10 @@ def show(prompt: str, pieces: Iterable[str]) -> None:
     print()
 
 
-def parser_for_writing(description: str | None, length: int) -> argparse.ArgumentParser:
+def parser_for_writing(description: str | None, length: int, temperature: float = 0.8) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--length", type=positive, default=length, help="how many tokens to write")
-    parser.add_argument("--temperature", type=non_negative, default=0.8, help="0 always takes the likeliest token")
+    parser.add_argument("--temperature", type=non_negative, default=temperature, help="0 takes the likeliest token")
     parser.add_argument("--seed", type=int, default=1)
     return parser
 

@@ -1,4 +1,5 @@
 import importlib
+import json
 import os
 import runpy
 import socket
@@ -60,6 +61,24 @@ def run(offline, own_registry, tmp_path, monkeypatch, capsys):
         return printed.err + (code if isinstance(code, str) else "")
 
     return run_example
+
+
+@pytest.fixture
+def byte_tokenizer(tmp_path):
+    """Makes a tokenizer with a token for each byte and then these special ones, and writes it to the folder."""
+    tokenizers = pytest.importorskip("tokenizers", minversion="1")  # transformers holds it below that
+
+    def make(*special):
+        letters = [*range(33, 127), *range(161, 173), *range(174, 324)]  # how GPT-2 spells the 256 bytes
+        byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+        plain = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+        added = [{"id": i, "content": text, "special": True} | plain for i, text in enumerate(special, 256)]
+        model = {"type": "BPE", "vocab": {chr(letter): i for i, letter in enumerate(letters)}, "merges": []}
+        parts = {"model": model, "added_tokens": added, "pre_tokenizer": byte_level, "decoder": byte_level}
+        (tmp_path / "tokenizer.json").write_text(json.dumps({"version": "1.0", **parts}))
+        return tokenizers.Tokenizer.from_file(tmp_path / "tokenizer.json").compile()
+
+    return make
 
 
 @pytest.fixture(scope="session")

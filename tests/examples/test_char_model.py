@@ -81,4 +81,6 @@ def test_tokens_are_drawn_at_the_temperature(imported, monkeypatch, temperature,
     model = Sequential([Embedding(2, 1), Dense(2), Softmax()], input_shape=(1,))
     model.set_weights([np.zeros((2, 1)), np.zeros((1, 2)), np.log([1, 3])])
     flags = Namespace(length=1000, temperature=temperature, seed=0)
-    assert np.mean(list(imported("writing").continuation(model, [0], 1, flags))) == pytest.approx(share, abs=0.03)
+    assert np.mean(list(imported("writing").Writer(model, 1, flags).continuation([0]))) == pytest.approx(
+        share, abs=0.03
+    )

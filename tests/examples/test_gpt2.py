@@ -7,6 +7,7 @@ from safetensors.numpy import load_file, save_file
 import minidl
 
 pytest.importorskip("huggingface_hub")
+pytest.importorskip("ml_dtypes")
 pytest.importorskip("tokenizers")
 
 CONFIG = {"model_type": "gpt2", "vocab_size": 257, "n_embd": 16, "n_positions": 24, "n_layer": 2, "n_head": 4}
@@ -32,17 +33,8 @@ def write_random_gpt2(folder, prefix="transformer.", **settings):
 
 
 @pytest.fixture
-def tokenizer(tmp_path):
-    """Has a token for each byte and one for the end of a text, and is written to the folder."""
-    tokenizers = pytest.importorskip("tokenizers", minversion="1")  # transformers holds it below that
-    letters = [*range(33, 127), *range(161, 173), *range(174, 324)]  # how GPT-2 spells the 256 bytes
-    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
-    end = {"id": 256, "content": "<|endoftext|>", "special": True}
-    end |= dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
-    model = {"type": "BPE", "vocab": {chr(letter): i for i, letter in enumerate(letters)}, "merges": []}
-    parts = {"model": model, "added_tokens": [end], "pre_tokenizer": byte_level, "decoder": byte_level}
-    (tmp_path / "tokenizer.json").write_text(json.dumps({"version": "1.0", **parts}))
-    return tokenizers.Tokenizer.from_file(tmp_path / "tokenizer.json").compile()
+def tokenizer(byte_tokenizer):
+    return byte_tokenizer("<|endoftext|>")
 
 
 def assert_logits_match_transformers(model, source, batches, tolerance):
@@ -92,14 +84,16 @@ def test_continues_a_prompt_with_the_model_that_it_saves(run, tokenizer, tmp_pat
     save_file(tensors, tmp_path / "model.safetensors")
     output = run("gpt2", prompt, "--weights", ".", "--temperature", "0", "--length", "30", "--save", "saved")
     model, tokens = minidl.load(tmp_path / "saved"), tokenizer.encode(prompt).ids or [256]
+    start = 0
     for _ in range(30):
-        tokens.append(int(model.predict([tokens[-24:]])[0, -1].argmax()))
+        start = len(tokens) - 12 if len(tokens) - start > 24 else start
+        tokens.append(int(model.predict([tokens[start:]])[0, -1].argmax()))
     assert output == f"Saved saved\n\n{tokenizer.decode(tokens)}\n"
 
 
 def test_a_character_of_several_tokens_is_written_whole(run, imported, tokenizer, tmp_path, monkeypatch):
     write_random_gpt2(tmp_path)
-    monkeypatch.setattr(imported("writing"), "continuation", lambda *_: iter(tokenizer.encode("é€").ids))
+    monkeypatch.setattr(imported("writing").Writer, "continuation", lambda *_: iter(tokenizer.encode("é€").ids))
     assert run("gpt2", "Caf", "--weights", ".") == "Café€\n"
 
 
@@ -131,6 +125,6 @@ def test_a_failed_download_names_the_model(imported, monkeypatch):
     def unreachable(*_):
         raise ConnectionError("No route.")
 
-    monkeypatch.setattr(imported("gpt2"), "hf_hub_download", unreachable)
+    monkeypatch.setattr(imported("published"), "hf_hub_download", unreachable)
     with pytest.raises(OSError, match=r"some/model is not a folder.*could not be downloaded. No route"):
         imported("gpt2").pretrained("some/model")
