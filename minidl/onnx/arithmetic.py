@@ -224,13 +224,15 @@ def _cumsum(x: Any, axis: int | None = None) -> Array:
     return active.get().op("CumSum", x, np.array(axis or 0))
 
 
-def _sort(x: Array, axis: int = -1, kind: Any = None, *, stable: Any = None, output: int = 0) -> Array:
+def _sort(
+    x: Array, axis: int = -1, kind: Any = None, *, stable: Any = None, descending: Any = False, output: int = 0
+) -> Array:
     if axis is None:
-        return _sort(x.reshape(-1), output=output)
+        return _sort(x.reshape(-1), descending=descending, output=output)
     graph = active.get()
     count = graph.integers([x.shape[axis]])
     dtype = INT if output else x.dtype
-    return graph.outputs(2, "TopK", x, count, shape=None, dtype=dtype, axis=axis, largest=0)[output]
+    return graph.outputs(2, "TopK", x, count, shape=None, dtype=dtype, axis=axis, largest=int(bool(descending)))[output]
 
 
 def _matmul(a: Array, b: Array) -> Array:

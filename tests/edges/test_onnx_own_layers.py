@@ -85,7 +85,7 @@ FREE = [
     ),
     lambda x: x / np.linalg.norm(x, axis=(1, 2), keepdims=True) + np.logaddexp.reduce(x, axis=1)[:, None],
     lambda x: x - x.mean(axis=0) + x.sum() / len(x) + x.sum(axis=0) / x.shape[0] + x.argmax(),
-    lambda x: np.hstack([x.cumsum(axis=1), np.diff(x, axis=1), np.sort(x, axis=1), np.argsort(x, axis=-1)]),
+    lambda x: np.hstack([x.cumsum(axis=1), np.diff(x, axis=1), np.sort(x, axis=1), np.argsort(x, descending=True)]),
     lambda x: x.sum(axis=1) / x.shape[1] + np.sqrt(x.shape[1]) + x.shape[1] // 2 + x.size / len(x),
     lambda x: x.reshape(len(x) * x.shape[1], -1).reshape(x.shape[0], -1, 2).reshape(len(x), -1),
     lambda x: np.moveaxis(np.expand_dims(x, (1, -1)), 2, -1).squeeze(1).T.T + x.flatten()[0],
