@@ -20,6 +20,7 @@ nav:
   - Use:
       - Training: training.md
       - Your own data: your-own-data.md
+      - Several arrays, objectives and state: any-model.md
       - Language models: language-models.md
       - Recipes: recipes.md
       - Your own layer, loss and optimizer: extending.md

@@ -25,7 +25,8 @@ def public(base):
 
 
 #: The layers that take one array. test_several_arrays.py has the same contract for those that take a tuple.
-LAYERS, LOSSES = [cls for cls in public(Layer) if cls is not minidl.CrossAttention], public(Loss)
+LAYERS = [cls for cls in public(Layer) if cls is not minidl.CrossAttention]
+LOSSES = [cls for cls in public(Loss) if cls is not minidl.Objective]
 TAKE_TUPLES = [minidl.CrossAttention, minidl.RNN, minidl.GRU, minidl.LSTM]
 SEEDS = st.integers(0, 2**32 - 1)
 SIZES = st.integers(1, 5) | st.sampled_from([8, 9, 17])  # to both sides of a vector register's width

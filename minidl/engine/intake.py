@@ -75,7 +75,7 @@ def training_source(model: Sequential, x: Any, y: Any, sample_weight: Any, loss:
 
 def _as_tree(name: str, values: Any, form: Tree = None, whose: str = "") -> Tree:
     """A user's array, or tuple or dict of them. Their keys are put in the order of `form`'s."""
-    if is_several(values):
+    if is_several(values) or (type(values) is type(form) is tuple and trees.is_tree(form)):
         members = {key: _as_tree(name, member) for key, member in _members(name, values)}
         values = members if isinstance(values, Mapping) else tuple(members.values())
     elif isinstance(values, tuple):
@@ -167,7 +167,8 @@ def _check_values(model: Sequential, data: Data) -> None:
 def examples(model: Sequential, x: Any, y: Any, sample_weight: Any, loss: Loss, seen: Seen | None = None) -> Data:
     """Check `x`, and `y` as targets of this loss."""
     seen, given = seen or model._minidl.seen, (x, y, sample_weight)
-    x, y = _as_tree("x", x), _as_tree("y", y)
+    x = _as_tree("x", x, None if isinstance(loss, Objective) else model.input_shape, "the model takes")
+    y = _as_tree("y", y)
     validation.check_same_order(**trees.named("x", x), **trees.named("y", y), sample_weight=sample_weight)
     data = _rows_of(model, x, seen) if isinstance(loss, Objective) else inputs(model, x, seen, needs_shape=True)
     data.given = given
@@ -285,7 +286,10 @@ def hold_out(
         count = None if steps is None else whole("validation_steps", steps)
         return data, Stream(given, check, "validation_data", needs_y=not isinstance(loss, Objective), steps=count)
     if isinstance(loss, Objective):
-        given = parts_of(given, needs_y=False)
+        # With no targets, a tuple of arrays is x itself.
+        is_x = data.first.output_shape is None and is_several(given) and not is_several(next(iter(given)))
+        is_x = is_x and trees.is_tree(data.first.input_shape)
+        given = (given, None) if is_x else parts_of(given, needs_y=False)
     if not isinstance(given, tuple | list) or len(given) not in (2, 3):
         raise ValueError("validation_data must be (x, y) or (x, y, sample_weight), or an iterable of such batches.")
     try:

@@ -44,8 +44,8 @@ class Layer(Configurable):
             them. The last assignment wins, at any depth.
         rowwise: Set it to True if each output row depends on its own input row alone. A batch is split
             into chunks or across threads only when every layer and the loss say so.
-        traceable: Set it to True if the layer has no side effects and draws only from `ctx.uniform` and
-            `ctx.normal`. It is then compiled as minidl's own layers are.
+        traceable: Set it to True if the layer changes nothing but parameters and draws only from `ctx.uniform`
+            and `ctx.normal`. It is then compiled as minidl's own layers are.
         stepwise: Set it to True if padded steps cannot affect real ones: the layer treats each step by itself,
             or reads `ctx.real_steps`.
 

@@ -117,7 +117,7 @@ class Context:
         if self._made_for is None:  # a layer may use the name for something of its own
             self._shared.shares = shares
 
-    @property
+    @functools.cached_property
     def room(self) -> int | None:
         """In `advance`, a bound on the steps so far. In any other call, None."""
         return None if self._shared.carried is None else self._shared.carried.room

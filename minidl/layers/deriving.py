@@ -108,7 +108,7 @@ def _run_users(forward: LayerPass, layer: Any, x: Array, ctx: Context, is_derive
             f"{type(y).__name__}."
         )
     layer._minidl.shapes[trees.as_key(trees.mapped(lambda each: np.shape(each)[1:], x))] = trees.row_shapes(y)
-    if ctx.room and not ("state" in vars(ctx) or layer.why_not_causal() is None):
+    if ctx._shared.carried and not ("state" in vars(ctx) or layer.why_not_causal() is None):
         raise not_causal(layer, "it neither says stepwise = True nor keeps what it needs in ctx.state")
     shape, sums_up = trees.first(y).shape, not getattr(layer, "return_sequences", True)
     if len(shape) != 3 and not sums_up and was_padded and shape[:2] == given.shape[:2]:

@@ -13,7 +13,7 @@ from minidl.optimizers.packing import Ledger
 from minidl.optimizers.schedules import Schedule
 from minidl.optimizers.trial import check_updates_in_place
 from minidl.support import Configurable, overrides, real, warn
-from minidl.support.threads import share_out
+from minidl.support.threads import for_each, has_idle_threads
 
 Rate = float | Schedule
 FLUSH_EVERY = 128  # steps
@@ -105,12 +105,8 @@ class Optimizer(Configurable):
             for grad in grads:
                 grad *= factor
         for blocks, lr, step in groups:
-            update = functools.partial(self._update_block, lr, step)
-            if len(blocks) >= MANY_BLOCKS and self.traceable and isinstance(blocks[0][0], np.ndarray):
-                share_out(update, blocks)
-            else:
-                for block in blocks:
-                    update(block)
+            is_shared = len(blocks) >= MANY_BLOCKS and self.traceable and has_idle_threads()
+            for_each(functools.partial(self._update_block, lr, step), blocks, is_shared)
 
     def _update_block(self, lr: float, step: int, block: list[np.ndarray]) -> None:
         weights, grad, *state = block

@@ -9,7 +9,7 @@ import numpy as np
 
 from minidl.layers.parameter import Parameter
 from minidl.support import Books
-from minidl.support.threads import in_parallel
+from minidl.support.threads import for_each
 from minidl.support.validation import all_finite
 
 ALIGNMENT = 16  # values: each parameter starts on a cache line
@@ -161,6 +161,4 @@ def _sweep(task: Callable[..., Any], *arrays: np.ndarray) -> list[Any]:
     if len(arrays[0]) <= 2 * SWEPT:
         return [task(*arrays)]
     pieces = [[array[start : start + SWEPT] for array in arrays] for start in range(0, len(arrays[0]), SWEPT)]
-    results: list[Any] = []
-    in_parallel(lambda index: results.append(task(*pieces[index])), len(pieces))
-    return results
+    return for_each(lambda piece: task(*piece), pieces, is_shared=True)

@@ -227,13 +227,18 @@ def _taken_from(waiting: deque[int]) -> Iterator[int]:
             yield waiting.popleft()
 
 
+def for_each[Piece, Result](task: Callable[[Piece], Result], pieces: Sequence[Piece], is_shared: bool) -> list[Result]:
+    """What `task` gives for each piece: found in parallel if the work `is_shared`, and otherwise in turn."""
+    if not is_shared:
+        return [*map(task, pieces)]
+    results: dict[int, Result] = {}
+    in_parallel(lambda index: results.update({index: task(pieces[index])}), len(pieces))
+    return [results[index] for index in range(len(pieces))]
+
+
 def share_out[Piece](task: Callable[[Piece], None], pieces: Sequence[Piece]) -> None:
-    """Run `task` on each piece: in parallel if there are idle threads, and otherwise in turn."""
-    if has_idle_threads():
-        in_parallel(lambda index: task(pieces[index]), len(pieces))
-    else:
-        for piece in pieces:
-            task(piece)
+    """Run `task` on each piece, in parallel if there are idle threads."""
+    for_each(task, pieces, has_idle_threads())
 
 
 def has_idle_threads() -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from minidl.support.sparse import SparseRows, is_sparse
-from minidl.support.threads import in_parallel
+from minidl.support.threads import for_each
 
 Range = tuple[float, float]
 BLOCK_VALUES = 1 << 17  # few enough to stay in cache between two passes
@@ -193,11 +193,7 @@ def _range_in_pieces(array: np.ndarray) -> Range:
         else:
             ends[index + 1] = piece.min(), piece.max()
 
-    if array.size > SHARED_VALUES:
-        in_parallel(measure, len(pieces) - 1)
-    else:
-        for index in range(len(pieces) - 1):
-            measure(index)
+    for_each(measure, range(len(pieces) - 1), is_shared=array.size > SHARED_VALUES)
     return float(ends.min()), float(ends.max())
 
 

@@ -164,6 +164,11 @@ class Squeezed(md.Layer):
         return x[..., 0]
 
 
+def test_steps_that_lose_their_axis_of_features_are_refused(backend):
+    with pytest.raises(ValueError, match=r"Squeezed gives rows.*padded steps would count"):
+        Sequential([text(), Squeezed()]).evaluate(TOKENS, TOKENS, loss=md.Huber())
+
+
 class Holder(md.Layer):
     def __init__(self, inner):
         self.inner = inner
@@ -182,7 +187,6 @@ class Holder(md.Layer):
         (lambda: [Sequential([text()]), Residual([Dense(4), BatchNorm()])], "BatchNorm would.*LayerNorm"),
         (lambda: [text(), md.Standardize()], "Standardize would"),
         (lambda: [text(), Select(1, axis=1)], "Select would"),
-        (lambda: [text(), Squeezed()], "Squeezed gives rows.*padded steps would count"),
         (lambda: [text(), Select(0)], "Select would"),
         (lambda: [text(), Parallel([[], Doubled()])], "Doubled would.*stepwise = True"),
         (lambda: [text(), Centred(2)], "Centred would"),

@@ -124,6 +124,15 @@ def test_grad_nests_through_a_model():
     assert curvature.item() == pytest.approx(np.diff(near, 2).item() / 1e-6, rel=1e-4)
 
 
+def test_with_no_targets_a_tuple_to_validate_on_is_the_inputs():
+    class Alike(md.Objective):
+        def rows(self, model, x, y, ctx):
+            return ((model(x[0], ctx) - model(x[1], ctx)) ** 2).sum(axis=1)
+
+    for given in [(X, X), ((X, X),), [((X, X),)]]:
+        assert classifier(loss=Alike()).fit((X, -X), validation_data=given, verbose=False)["val_loss"] == [0]
+
+
 def test_mistakes_in_an_objective_are_named():
     def objective(rows):
         return type("Own", (md.Objective,), {"rows": rows})()
