@@ -74,6 +74,9 @@ class LoRA(md.Layer):
     def forward(self, x: np.ndarray, ctx: md.Context) -> np.ndarray:
         return self.dense(x, ctx) + self.lora_out(self.lora_in(x, ctx), ctx)
 
+    def output_shape(self, input_shape: tuple) -> tuple:  # so that no `replace` need run the layer to find it
+        return self.dense.output_shape(input_shape)
+
 
 def add_lora(model: md.Sequential, rank: int) -> None:
     """Freeze the model, and give each dense layer of its blocks a `LoRA` that learns."""
