@@ -1,7 +1,7 @@
 """A generative adversarial network on MNIST, which ends by drawing new digits.
 
-Two models train against each other. The judge learns to tell real digits from the generator's. The generator
-learns through the judge, which is frozen meanwhile, to draw what it will take for real.
+Two models train against each other, each with an objective that calls the other. The judge learns to tell real
+digits from the generator's. The generator learns, through the judge, to draw what it will take for real.
 
 It is several times faster with the compiled kernels: pip install ".[fast]"
 """
@@ -9,7 +9,7 @@ It is several times faster with the compiled kernels: pip install ".[fast]"
 import numpy as np
 from common import load_digits, parse_drawing_flags, save_drawings
 
-from minidl import Adam, BinaryCrossEntropy, CosineDecay, Sequential
+from minidl import Adam, BinaryCrossEntropy, Context, CosineDecay, Objective, Sequential
 from minidl.layers import BatchNorm, Conv2D, ConvTranspose2D, Dense, Flatten, LeakyReLU, ReLU, Reshape, Sigmoid
 
 CODE, BATCH = 32, 64
@@ -30,25 +30,56 @@ def build_judge(seed: int) -> Sequential:
     return Sequential([*layers, Flatten(), Dense(1)], input_shape=(28, 28, 1), seed=seed)
 
 
+def surprise(scores: np.ndarray, how_real: float) -> np.ndarray:
+    """Each row's loss, if the judge should have given this probability."""
+    return BinaryCrossEntropy(from_logits=True).per_row(scores, np.full(scores.shape, how_real))
+
+
+class Fooling(Objective):
+    """The generator's objective, on a batch of codes."""
+
+    rowwise = traceable = True
+
+    def __init__(self, judge: Sequential) -> None:
+        self.judge = judge
+
+    def rows(self, model: Sequential, x: np.ndarray, y: None, ctx: Context) -> np.ndarray:
+        return surprise(self.judge(model(x, ctx), ctx), 1)
+
+
+class Judging(Objective):
+    """The judge's objective, on a batch of real digits. One that is never quite sure of them keeps teaching."""
+
+    rowwise = traceable = True
+
+    def __init__(self, generator: Sequential) -> None:
+        self.generator = generator
+
+    def rows(self, model: Sequential, x: np.ndarray, y: None, ctx: Context) -> np.ndarray:
+        drawn = self.generator(ctx.normal((len(x), CODE)), ctx)
+        return (surprise(model(x, ctx), 0.9) + surprise(model(drawn, ctx), 0)) / 2
+
+
+def build_rivals(steps: int, seed: int) -> tuple[Sequential, Sequential]:
+    """The generator and the judge, ready for this many steps each."""
+    generator, judge = build_generator(seed), build_judge(seed + 1)
+    generator.loss, judge.loss = Fooling(judge), Judging(generator)
+    for model in (generator, judge):
+        model.optimizer = Adam(CosineDecay(2e-3, steps=steps), betas=(0.5, 0.999))
+    return generator, judge
+
+
 if __name__ == "__main__":
     flags = parse_drawing_flags(__doc__, epochs=6, picture="gan_digits.png")
     x, rng = load_digits(flags).x, np.random.default_rng(flags.seed)
-    generator, judge, steps = build_generator(flags.seed), build_judge(flags.seed + 1), len(x) // BATCH
-    pair = Sequential([generator, judge])
-    for model in (pair, judge):
-        model.loss = BinaryCrossEntropy(from_logits=True)
-        model.optimizer = Adam(CosineDecay(2e-3, steps=flags.epochs * steps), betas=(0.5, 0.999))
-    labels = np.repeat([0.9, 0], BATCH)  # a judge that is never quite sure of the real ones keeps teaching
+    steps = len(x) // BATCH
+    generator, judge = build_rivals(flags.epochs * steps, flags.seed)
 
     for epoch in range(1, flags.epochs + 1):
         losses = []
         for rows in rng.permutation(len(x))[: steps * BATCH].reshape(steps, BATCH):
-            codes = rng.standard_normal((BATCH, CODE))
-            judge.trainable = False
-            fooling = pair.train_step(codes, np.ones(BATCH))
-            judge.trainable = True
-            judging = judge.train_step(np.concatenate([x[rows], generator.predict(codes)]), labels)
-            losses.append((fooling, judging))
+            fooling = generator.train_step(rng.standard_normal((BATCH, CODE)))
+            losses.append((fooling, judge.train_step(x[rows])))
         print("Epoch {}: generator's loss {:.3f}, judge's loss {:.3f}".format(epoch, *np.mean(losses, axis=0)))
 
     save_drawings(generator.predict(rng.standard_normal((100, CODE))), flags.picture)
