@@ -43,12 +43,13 @@ def parse_flags(description: str | None, recipes: list[str]) -> argparse.Namespa
     return flags
 
 
-def parse_drawing_flags(description: str | None, epochs: int, picture: str) -> argparse.Namespace:
-    """The command line of an example that draws digits."""
+def parse_drawing_flags(description: str | None, epochs: int, picture: str, **sizes: int) -> argparse.Namespace:
+    """The command line of an example that draws digits. `sizes` are further flags, with their defaults."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", type=Path, help="a folder with the data; by default it is downloaded once")
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--epochs", type=positive, default=epochs)
+    for name, default in {"epochs": epochs, **sizes}.items():
+        parser.add_argument(f"--{name}", type=positive, default=default, help="default: %(default)s")
     parser.add_argument("--picture", type=Path, default=picture, metavar="FILE", help="default: %(default)s")
     parser.set_defaults(dtype="float32", validate=False)
     _require_plots(parser)

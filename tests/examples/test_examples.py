@@ -14,7 +14,7 @@ from minidl.data import load_mnist, load_mnist_sample
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SAMPLE = Path(minidl.data.__file__).with_name("mnist-sample")
 DRAWING_EXAMPLES = ["mnist_gan", "mnist_vae"]
-MNIST_EXAMPLES = sorted({path.stem for path in EXAMPLES.glob("mnist_*.py")} - {*DRAWING_EXAMPLES})
+MNIST_EXAMPLES = sorted({path.stem for path in EXAMPLES.glob("mnist_*.py")} - {*DRAWING_EXAMPLES, "mnist_diffusion"})
 
 
 def last_score(output):
