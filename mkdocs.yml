@@ -22,6 +22,7 @@ nav:
       - Your own data: your-own-data.md
       - Language models: language-models.md
       - Recipes: recipes.md
+      - More recipes: more-recipes.md
       - Your own layer, loss and optimizer: extending.md
       - Saving and deploying: deploying.md
       - Back ends and threads: back-ends.md
