@@ -23,6 +23,7 @@ nav:
       - Several arrays, objectives and state: any-model.md
       - Language models: language-models.md
       - Recipes: recipes.md
+      - More recipes: more-recipes.md
       - Your own layer, loss and optimizer: extending.md
       - Saving and deploying: deploying.md
       - Back ends and threads: back-ends.md
