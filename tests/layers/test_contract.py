@@ -36,6 +36,8 @@ from minidl import (
     Tanh,
     check_gradients,
 )
+from minidl.losses.objective import AsTheyAre, Pursuit
+from minidl.losses.several import Several
 from minidl.support.configurable import is_ours
 
 FLOAT32 = 2e-5
@@ -90,7 +92,12 @@ def test_every_layer_and_loss_without_a_subclass_is_under_contract():
     built_in = [cls for cls in minidl.Layer.registry.values() if is_ours(cls) and cls.__name__[0] != "_"]
     leaves = {cls for cls in built_in if issubclass(cls, minidl.Layer | minidl.Loss)}
     leaves -= {base for cls in built_in for base in cls.__bases__}
-    assert {Dense, QuadraticCost} <= leaves <= {*LAYERS, minidl.CrossAttention, *LOSSES}
+    proven_elsewhere = {
+        minidl.CrossAttention,  # test_several_arrays.py
+        *(minidl.Objective, Pursuit, AsTheyAre),  # test_objectives.py
+        Several,  # test_trees.py
+    }
+    assert {Dense, QuadraticCost} <= leaves <= {*LAYERS, *LOSSES, *proven_elsewhere}
 
 
 @each_layer

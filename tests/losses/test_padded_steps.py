@@ -142,8 +142,8 @@ def assert_as_if_unpadded(layers, name, lengths, seed, backend):
     metrics = metrics_of(loss, outputs, targets)
     expected = {"loss": value} | {metric.__name__: figure for metric, figure in metrics.items()}
     expected = pytest.approx(expected, rel=10 * tolerance, abs=tolerance, nan_ok=True)
-    assert model.evaluate(x, y, loss=loss, metrics=metrics) == expected
-    assert model.evaluate([(x[:2], y[:2]), (x[2:], y[2:])], loss=loss, metrics=metrics) == expected
+    assert model.evaluate(x, y, loss=loss, metrics=[*metrics]) == expected
+    assert model.evaluate([(x[:2], y[:2]), (x[2:], y[2:])], loss=loss, metrics=[*metrics]) == expected
     assert_close(model.gradients(x, y, loss=loss), grads, tolerance)
 
     start = model.get_weights()
@@ -152,7 +152,7 @@ def assert_as_if_unpadded(layers, name, lengths, seed, backend):
     assert model.train_step(x, y) == pytest.approx(value, rel=tolerance)
     assert_close([parameter.value for parameter in model.parameters()], stepped, tolerance)
     model.set_weights(start)
-    history = model.fit(x, y, batch_size=None, metrics=metrics, validation_data=(x, y), verbose=False)
+    history = model.fit(x, y, batch_size=None, metrics=[*metrics], validation_data=(x, y), verbose=False)
     assert_close([parameter.value for parameter in model.parameters()], stepped, tolerance)
     figures = {key: row[0] for key, row in history.items()}
     validated = {key: figures.pop(f"val_{key}") for key in [*figures] if not key.startswith("val_")}
