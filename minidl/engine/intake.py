@@ -207,15 +207,13 @@ def _add_targets(data: Data, loss: Loss, targets: Arrays, sample_weight: Any) ->
     shapes, members = trees.named("", data.output_shape), members_of(loss)
     if isinstance(loss, Several) or trees.is_tree(data.output_shape):
         trees.in_form_of(data.output_shape, "loss", getattr(loss, "losses", loss), "the model's output is")
-    if odd := [f"y{key}" for key in members if f"y{key}" not in targets] or [
-        key for key in targets if key[1:] not in members
-    ]:
-        raise ValueError(
-            f"The targets are {[*targets]}, but the loss takes {['y' + key for key in members]}: see {odd[0]}."
-        )
-    each_own = trees.named("", _as_tree("sample_weight", sample_weight)) if is_several(sample_weight) else {}
+    wanted = [f"y{key}" for key in members]
+    if odd := [name for name in [*wanted, *targets] if name not in targets or name not in wanted]:
+        raise ValueError(f"The targets are {', '.join(targets)}, but the loss takes {', '.join(wanted)}: see {odd[0]}.")
+    is_by_output = isinstance(loss, Several) and is_several(sample_weight)
+    each_own = trees.named("", _as_tree("sample_weight", sample_weight)) if is_by_output else {}
     if unknown := [key for key in each_own if key not in members]:
-        raise ValueError(f"There is sample_weight{unknown[0]}, but the loss takes {['y' + key for key in members]}.")
+        raise ValueError(f"There is sample_weight{unknown[0]}, but the loss takes {', '.join(wanted)}.")
     if isinstance(loss, Several) and sample_weight is not None and not each_own:
         data.weights = weighting.usable(validation.sample_weights(sample_weight, len(data)))
 

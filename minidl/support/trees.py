@@ -83,16 +83,16 @@ def in_form_of(form: Tree, name: str, tree: Tree, whose: str) -> Tree:
     if keys is None and given is None:
         return tree
     if keys is None or given is None or type(form) is not type(tree):
-        raise ValueError(f"{name} is {_described(tree)}, but {whose} {_described(form)}.")
+        raise ValueError(f"{name} is {_described(tree, name)}, but {whose} {_described(form, whose)}.")
     if odd := [f"lacks {key!r}" for key in keys if key not in given] + [f"has {k!r}" for k in given if k not in keys]:
-        raise ValueError(f"{name} {' and '.join(odd)}, but {whose} {_described(form)}.")
+        raise ValueError(f"{name} {' and '.join(odd)}, but {whose} {_described(form, whose)}.")
     members = {key: in_form_of(form[key], f"{name}[{key!r}]", tree[key], whose) for key in keys}
     return members if type(form) is dict else tuple(members.values())
 
 
-def _described(tree: Tree) -> str:
+def _described(tree: Tree, subject: str) -> str:
     if not is_tree(tree):
-        return "a single one"
+        return "a single loss" if "loss" in subject else "a single array"
     return f"a dict with the keys {[*tree]}" if type(tree) is dict else f"a tuple of {len(tree)}"
 
 

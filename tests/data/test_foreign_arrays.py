@@ -57,12 +57,12 @@ def test_a_tensor_that_cannot_be_read_says_why(model):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda model: model.predict({"a": X}), r"x must be an array, but it is a dict with the keys \['a'\]"),
-        (lambda model: model.fit({"a": X}, Y), "x must be an array, but it is a dict"),
-        (lambda model: model.fit(X, {"a": Y}), "y must be an array, but it is a dict"),
+        (lambda model: model.predict({"a": X}), r"a dict with the keys \['a'\], but the model takes a single array"),
+        (lambda model: model.fit({"a": X}, Y), "x is a dict"),
+        (lambda model: model.fit(X, {"a": Y}), r"targets are y\['a'\], but the loss takes y:"),
         (lambda model: model.fit(X, Y, sample_weight={0: 1, 1: 5}), r"a dict with the keys \[0, 1\].*class_weight"),
         (lambda model: model.set_weights({"w": X, "b": Y}), "no weight named 'w'"),
-        (lambda model: model.predict([{"a": 1, "b": 2}]), "it holds dicts"),
+        (lambda model: model.predict([{"a": 1, "b": 2}]), "In batch 1 of x: x is a dict"),
         (lambda model: model.predict("rows.csv"), "it is the str 'rows.csv'"),
         (lambda model: model.fit(X, {1, 2, 3}), "it is the set"),
         (lambda model: model.predict(X[:0]), "x has no rows"),

@@ -122,9 +122,13 @@ def test_each_sequence_in_a_users_layer_keeps_its_own_padding(backend, capsys):
     alone = [((a[a > 0][None], b[b > 0][None]), b[b > 0][None]) for a, b in zip(source, target, strict=True)]
     assert model.evaluate((source, target), target) == pytest.approx(model.evaluate(alone), rel=1e-5)
     assert_compiled(model, backend, capsys)
-    md.check_gradients(model, (source, target))
     with pytest.raises(ValueError, match="Flatten would"):
         md.Sequential([Translator(), md.Flatten()], input_shape=((5,), (5,)))
+
+
+@pytest.mark.slow
+def test_a_users_layer_on_two_padded_sequences_has_its_true_gradient():
+    md.check_gradients(md.Sequential([Translator(), md.Dense(7)], seed=0), (TOKENS[:4], TOKENS[4:8]))
 
 
 def test_tables_in_a_dict_are_matched_by_column(tmp_path):
@@ -146,7 +150,7 @@ def test_tables_in_a_dict_are_matched_by_column(tmp_path):
         (lambda m: m.fit(X, {"kind": Y["kind"]}), r"see y\['price'\]"),
         (lambda m: m.fit(X, Y | {"kind": Y["kind"] + 1}), r"For y\['kind'\].*0 to 2"),
         (lambda m: m.fit(X, Y, loss=m.loss.losses | {"age": md.Huber()}), "loss has 'age'"),
-        (lambda m: m.fit(X, Y, loss=md.Huber()), "loss is a single one"),
+        (lambda m: m.fit(X, Y, loss=md.Huber()), "loss is a single loss"),
         (lambda m: m.fit(X, Y, loss_weights={"age": 1}), "loss_weights has 'age'"),
         (lambda m: m.fit(X, Y, metrics={"age": "r2"}), "metrics for 'age'"),
         (lambda m: md.Sequential([md.Dense(2)]).predict((X["facts"], X["facts"])), "takes one array.*Select"),
