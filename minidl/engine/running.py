@@ -16,7 +16,6 @@ from minidl.engine.plan import Plan, Task
 from minidl.engine.state import TrainingState
 from minidl.engine.streams import Source
 from minidl.layers import Context, Layer, Standardize
-from minidl.layers.activations import Sigmoid, Softmax, inside
 from minidl.layers.containers import Chain
 from minidl.layers.scopes import Pass, Recalling, current
 from minidl.layers.sizes import values_per_row
@@ -208,7 +207,7 @@ def open_backward(model: Sequential, grad: np.ndarray, ctx: Context) -> Tree:
             "Give each forward pass a context of its own: ctx = model.context()."
         )
     ctx.forward_passes = 0
-    _unsaturate(model, ctx)
+    model._unsaturate(ctx)
     scales, outer = model.note_scales(), current.get()
     with blas_threads_for(getattr(ctx, "largest_product", 0)), current.set(_OpenLoop(outer, scales)):
         return Chain.backward(model, grad if trees.is_tree(grad) else without_padding(grad, ctx.real_steps), ctx)
@@ -220,11 +219,3 @@ class _OpenLoop(Pass):
     def __init__(self, outer: Any, scales: dict[Any, float]) -> None:
         super().__init__({each: outer.grad(each) for each, scale in scales.items() if scale})
         self.value, self.assign = outer.value, outer.assign  # type: ignore[method-assign]
-
-
-def _unsaturate(last: Layer, ctx: Context) -> None:
-    """Move final probabilities off 0 and 1 as the loss did, or the outputs that are most wrong would teach nothing."""
-    while isinstance(last, Chain) and last.layers:
-        ctx, last = ctx.child(len(last.layers) - 1, last.layers[-1]), last.layers[-1]
-    if type(last) in (Sigmoid, Softmax) and hasattr(ctx, "y"):
-        ctx.y = inside(ctx.y)

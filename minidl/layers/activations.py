@@ -25,7 +25,15 @@ def inside(probabilities: np.ndarray) -> np.ndarray:
     return np.clip(probabilities, 1024 * limits.tiny, 1 - limits.epsneg)
 
 
-class Sigmoid(ShapeKeeping):
+class Probabilities(ShapeKeeping):
+    """An activation whose outputs a cross-entropy takes."""
+
+    def _unsaturate(self, ctx: Context) -> None:
+        if hasattr(ctx, "y") and not overrides(self, "forward", "backward"):
+            ctx.y = inside(ctx.y)
+
+
+class Sigmoid(Probabilities):
     """$y = 1 / (1 + e^{-x})$ for each element, with derivative $y(1 - y)$.
 
     Examples:
@@ -45,7 +53,7 @@ class Sigmoid(ShapeKeeping):
     # --8<-- [end:sigmoid]
 
 
-class Softmax(ShapeKeeping):
+class Softmax(Probabilities):
     r"""$y_i = e^{x_i} / \sum_j e^{x_j}$ along the last axis: scores in, probabilities out.
 
     Examples:

@@ -166,6 +166,16 @@ class Layer(Configurable):
         """How many rows a chunk of a batch needs for this layer to be quick, if each has so many values in all."""
         return 0
 
+    def _why_it_ran_on_zeros(self) -> str:
+        return (
+            f"That was in {type(self).__name__}, which minidl ran on two rows of zeros to find its shape. "
+            "If it needs particular rows, such as all of a graph's nodes, give it an output_shape(self, input_shape) "
+            "method, call prepare(input_shape, rng) on its inner layers in build, and fit with batch_size=None."
+        )
+
+    def _unsaturate(self, ctx: Context) -> None:
+        """Move final probabilities off 0 and 1 as a loss does, or the outputs that are most wrong teach nothing."""
+
     def why_not_causal(self) -> str | None:
         """Why it could not give the same outputs for a sequence that came in pieces, if it could not."""
         return None if self.stepwise else "it does not treat each step by itself"

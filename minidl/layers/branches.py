@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from minidl.layers.base import Layer
-from minidl.layers.containers import Container, Path, as_path, backward_along, forward_along
+from minidl.layers.containers import Container, Path, as_path, backward_along, forward_along, unsaturate_last
 from minidl.layers.context import Context
 from minidl.support import Shape, real, trees
 
@@ -101,6 +101,10 @@ class Parallel(Container):
             child.needs_input_grad = ctx.needs_input_grad
             grads.append(backward_along(layers, share, child))
         return trees.mapped(lambda first, *others: sum(others, first), *grads) if ctx.needs_input_grad else grad
+
+    def _unsaturate(self, ctx: Context) -> None:
+        for position, layers in enumerate(self.paths() if self.merge is None else ()):
+            unsaturate_last(layers, ctx.child(position, self))
 
     def joined_shape(self, shapes: list[Shape]) -> Shape:
         if self.merge is None:

@@ -125,6 +125,8 @@ class Call(Scope):
         own.needs_backward |= self.owner is None  # `grad` wants one even in `evaluate`
         self.hand_on_real_steps(x, plain, ctx, own)
         y = _within(self.around_layers, layer, forward, own, plain)
+        if getattr(self.owner, "_gives_outputs_to_losses", False):
+            backward = functools.partial(_unsaturated, backward)
         for added in losses[before:]:
             self._check_one_a_row(added)
         if any(isinstance(each, Box) for each in trees.leaves(y)):
@@ -244,6 +246,11 @@ def real_steps_in(tree: Array, ctx: Any) -> list[Array]:
 
 def _is_view(y: Array, x: Box) -> bool:
     return y is x.value or (isinstance(y, np.ndarray) and np.may_share_memory(y, x.value))
+
+
+def _unsaturated(backward: LayerPass, layer: Any, grad: Array, ctx: Any) -> Array:
+    layer._unsaturate(ctx)
+    return backward(layer, grad, ctx)
 
 
 def _within(scope: Scope, layer: Any, layer_pass: LayerPass, ctx: Any, x: Array) -> Array:

@@ -37,6 +37,11 @@ def backward_along(layers: Path, grad: np.ndarray, ctx: Context) -> np.ndarray:
 # --8<-- [end:chain]
 
 
+def unsaturate_last(layers: Path, ctx: Context) -> None:
+    if layers:
+        layers[-1]._unsaturate(ctx.child(len(layers) - 1, layers[-1]))
+
+
 def as_path(layers: Iterable[Layer], owner: str) -> Path:
     """A user's list of layers, checked. A model stays whole, although it can be iterated over."""
     if not isinstance(layers, Iterable):
@@ -104,6 +109,9 @@ class Chain(Container):
 
     def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
         return backward_along(self.layers, grad, ctx)
+
+    def _unsaturate(self, ctx: Context) -> None:
+        unsaturate_last(self.layers, ctx)
 
     def paths(self) -> Iterable[Path]:
         return (self.layers,)

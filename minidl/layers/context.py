@@ -87,8 +87,8 @@ class Context:
     #: The call of a derived `backward`, and the id of the layer.
     _call: Any = None
     _made_for: int | None = None
-    #: In an objective, the ids of the model's layers. Others that have weights are foreign, and run as in `predict`.
-    own_layers: Any = None
+    #: In an objective, its model. A layer with other weights than that one's is foreign, and runs as in `predict`.
+    _pursued: Any = None
     is_foreign = False
 
     def __init__(
@@ -188,7 +188,7 @@ class Context:
         child.needs_backward, child.real_steps, child.is_nested = self.needs_backward, self.real_steps, True
         child.losses, child._shared, child._children = self._shared.losses, self._shared, {}
         child._made_for, child.follows_learning = id(layer), current.get().has_begun
-        if self.is_foreign or (self.own_layers and id(layer) not in self.own_layers and layer.state()):
+        if self.is_foreign or (self._pursued is not None and not {*layer.state()} <= {*self._pursued.state()}):
             child.training, child.is_foreign = False, True
         return child
 

@@ -189,14 +189,11 @@ def call_inner(layer: Any, x: Array, ctx: Any) -> Array:
 
 
 def _build_on_first_use(layer: Any, x: Array, ctx: Context) -> None:
-    outer: Any = current.get()
-    caller, shape = getattr(outer, "owner", None), trees.row_shapes(x)
-    while hasattr(outer, "outer"):
-        outer = outer.outer
+    caller, shape, probe = getattr(current.get(), "owner", None), trees.row_shapes(x), current_probe()
     dtype = layer.dtype or (trees.first(x).dtype if trees.first(x).dtype.kind == "f" else None)
-    if type(outer) is Probe and outer.builds_with:
+    if probe and probe.builds_with:
         with current.set(Recalling()):
-            layer.prepare(shape, *outer.builds_with)
+            layer.prepare(shape, *probe.builds_with)
     elif getattr(caller, "built", False) if caller else ctx.is_nested:  # the model is built: it is too late for weights
         with leaving_no_trace(layer.walk()), current.set(Recalling()):
             layer.prepare(shape, np.random.default_rng(0))
@@ -228,6 +225,14 @@ class Probe(Sandbox):
                 attributes.restore()
 
 
+def current_probe() -> Probe | None:
+    """The scope of the run on zeros that this code is in, if it is in one."""
+    scope: Any = current.get()
+    while hasattr(scope, "outer"):
+        scope = scope.outer
+    return scope if type(scope) is Probe else None
+
+
 def has_promised(layer: Any) -> bool:
     """Whether its `forward` is said to change nothing, so that running it once more does no harm."""
     return layer.rowwise or layer.traceable
@@ -254,10 +259,6 @@ def on_zeros(layer: Any, input_shape: Shape, training: bool = False, builds_with
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
         if type(error) not in (ValueError, IndexError) or str(frame.f_globals.get("__name__")).startswith("minidl."):
             raise  # it says what is wrong already
-        raise type(error)(
-            f"{error}\nThat was in {type(layer).__name__}, which minidl ran on two rows of zeros to find its shape. "
-            "If it needs particular rows, such as all of a graph's nodes, give it an output_shape(self, input_shape) "
-            "method, call prepare(input_shape, rng) on its inner layers in build, and fit with batch_size=None."
-        ) from error
+        raise type(error)(f"{error}\n{layer._why_it_ran_on_zeros()}") from error
     finally:
         probe.undo()

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from minidl.layers.deriving import current_probe
 from minidl.layers.parameter import Parameter
 from minidl.layers.parts import find_parts
 from minidl.losses import measuring, weighting
@@ -63,6 +64,8 @@ class Loss(Configurable):
         if len(targets) != len(outputs):
             raise ValueError(f"The outputs have shape {outputs.shape} but the targets have shape {targets.shape}.")
         outputs = outputs if outputs.dtype.kind == "f" else outputs.astype(float)
+        if current_probe():  # zeros need not be valid targets
+            return np.zeros(len(outputs), outputs.dtype)
         loss, targets = self.for_columns(None), self.check_targets(targets, outputs.shape[1:]).astype(outputs.dtype)
         return loss.counted_by_class(measuring.differentiable(loss, outputs, targets), outputs, targets)
 

@@ -38,7 +38,7 @@ class Objective(Loss):
 class Pursuit(Layer):
     """An objective as a layer around the model, from `(x,)` or `(x, y)` to each row's loss. Its gradient is derived."""
 
-    stepwise = _takes_trees = True
+    stepwise = _takes_trees = _gives_outputs_to_losses = True
 
     def __init__(self, objective: Objective, model: Any) -> None:
         self.objective, self.model, self.dtype = objective, model, model.dtype
@@ -55,7 +55,7 @@ class Pursuit(Layer):
                 )
             return found
 
-        ctx.own_layers = {id(layer) for layer in self.model.walk()}
+        ctx._pursued = self.model
         return deriving.run_derived(rows, self, x, ctx, wants_gradient=False)
 
     def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
@@ -67,11 +67,20 @@ class Pursuit(Layer):
         with leaving_no_trace([self.objective]):
             deriving.build_inner_layers(self, input_shape, rng)
         if not self.model.built:
-            raise ValueError(f"{type(self.objective).__name__}.rows did not call model(x, ctx), so nothing can learn.")
+            raise ValueError(
+                f"{type(self.objective).__name__}.rows did not call model(x, ctx), which builds the model. "
+                "If it calls only parts of the model, give the model input_shape=."
+            )
         return ()
 
     def output_shape(self, input_shape: Any) -> Any:
         return ()
+
+    def _why_it_ran_on_zeros(self) -> str:
+        return (
+            f"That was in {type(self.objective).__name__}, which minidl ran on two rows of zeros to build the model. "
+            "If it needs particular rows, give the model input_shape=. Labels come as floats: index with y.astype(int)."
+        )
 
 
 class AsTheyAre(Loss):

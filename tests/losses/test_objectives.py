@@ -141,5 +141,34 @@ def test_mistakes_in_an_objective_are_named():
         classifier().fit(X, loss=objective(lambda self, model, x, y, ctx: model(x, ctx).sum()))
     with pytest.raises(ValueError, match="did not call model"):
         classifier().fit(X, loss=objective(lambda self, model, x, y, ctx: x[:, 0]))
+    with pytest.raises(IndexError, match=r"That was in Own.*astype\(int\)"):
+        classifier().fit(X, Y, loss=objective(lambda self, model, x, y, ctx: model(x, ctx)[np.arange(len(x)), y]))
     with pytest.raises(ValueError, match="no outputs to score"):
         classifier().fit(X, Y, loss=Plain(md.CrossEntropy()), metrics=["f1"])
+
+
+@pytest.mark.parametrize(("last", "loss"), [(md.Softmax, md.CrossEntropy()), (md.Sigmoid, md.BinaryCrossEntropy())])
+@pytest.mark.parametrize("has_heads", [False, True])
+def test_outputs_that_have_rounded_to_0_or_1_still_teach(backend, last, loss, has_heads):
+    class FirstHead(Plain):
+        def rows(self, model, x, y, ctx):
+            return self.loss.per_row(model(x, ctx)[0], y)
+
+    head, y = [md.Dense(3), last()], md.data.one_hot(Y)
+    wanted = md.Sequential(head, seed=0).gradients(1000 * X, y, loss=loss)
+    model = md.Sequential([md.Parallel([head, []], merge=None)] if has_heads else head)
+    assert_close(model.gradients(1000 * X, y, loss=(FirstHead if has_heads else Plain)(loss)), wanted, 1e-2)
+
+
+def test_a_slice_of_the_model_trains_as_the_model_does(backend):
+    class InSlices(Plain):
+        def rows(self, model, x, y, ctx):
+            return self.loss.per_row(model[2:](model[:2](x, ctx), ctx), y)
+
+    whole, sliced = (
+        classifier(md.BatchNorm(), md.Dropout(0.5), loss=kind(md.CrossEntropy()), input_shape=X.shape[1:])
+        for kind in (Plain, InSlices)
+    )
+    for model in whole, sliced:
+        model.fit(X, Y, optimizer=md.SGD(0.1), verbose=False)
+    assert_close(sliced.get_weights(), whole.get_weights(), 1e-5)
