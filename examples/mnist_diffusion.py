@@ -4,7 +4,7 @@ A U-Net is given a digit mixed with noise, and as a second input the time: from 
 It learns to guess the digit. To draw, start from noise, and mix each guess with a little less noise than before.
 
 --width is the number of filters in the U-Net's first stage, and --steps the number of guesses in a drawing.
-It trains for about four minutes with the compiled kernels, and far longer without: pip install ".[fast]"
+It trains for about three minutes with the compiled kernels, and far longer without: pip install ".[fast]"
 """
 
 import itertools
@@ -104,7 +104,7 @@ def draw(model: md.Sequential, count: int, steps: int, rng: np.random.Generator)
 
 
 if __name__ == "__main__":
-    flags = parse_drawing_flags(__doc__, epochs=10, picture="diffusion_digits.png", width=32, steps=100)
+    flags = parse_drawing_flags(__doc__, epochs=14, picture="diffusion_digits.png", width=32, steps=100)
     images, started = load_digits(flags).x, time.perf_counter()
     model = train(images, flags.width, flags.epochs, flags.seed)
     print(f"Trained in {time.perf_counter() - started:.1f} s")
