@@ -15,6 +15,7 @@ from common import load_digits, parse_drawing_flags, save_drawings
 
 import minidl as md
 
+WIDTH, EPOCHS, STEPS = 32, 14, 100
 FREQUENCIES = 16
 SETTLED = 0.65  # by about this time, a drawing has become one digit or another
 
@@ -104,7 +105,7 @@ def draw(model: md.Sequential, count: int, steps: int, rng: np.random.Generator)
 
 
 if __name__ == "__main__":
-    flags = parse_drawing_flags(__doc__, epochs=14, picture="diffusion_digits.png", width=32, steps=100)
+    flags = parse_drawing_flags(__doc__, epochs=EPOCHS, picture="diffusion_digits.png", width=WIDTH, steps=STEPS)
     images, started = load_digits(flags).x, time.perf_counter()
     model = train(images, flags.width, flags.epochs, flags.seed)
     print(f"Trained in {time.perf_counter() - started:.1f} s")
