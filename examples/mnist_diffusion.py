@@ -4,7 +4,7 @@ A U-Net is given a digit mixed with noise, and as a second input the time: from 
 It learns to guess the digit. To draw, start from noise, and mix each guess with a little less noise than before.
 
 --width is the number of filters in the U-Net's first stage, and --steps the number of guesses in a drawing.
-It trains for about three minutes with the compiled kernels, and far longer without: pip install ".[fast]"
+It trains for several minutes with the compiled kernels, and far longer without: pip install ".[fast]"
 """
 
 import itertools
