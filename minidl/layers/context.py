@@ -188,7 +188,8 @@ class Context:
         child.needs_backward, child.real_steps, child.is_nested = self.needs_backward, self.real_steps, True
         child.losses, child._shared, child._children = self._shared.losses, self._shared, {}
         child._made_for, child.follows_learning = id(layer), current.get().has_begun
-        if self.is_foreign or (self._pursued is not None and not {*layer.state()} <= {*self._pursued.state()}):
+        model = self._pursued
+        if self.is_foreign or (model is not None and layer is not model and not {*layer.state()} <= {*model.state()}):
             child.training, child.is_foreign = False, True
         return child
 
