@@ -139,8 +139,7 @@ class Plan:
             its_shares = None if shares is None else shares * factors
             found, grad = self._measure(key, output, shapes[key], its_shares, batch, ctx)
             if shares is not None and (counted := found.get("counted" + key)) is not None:
-                weights = shares * batch.get("factors" + key, 1)
-                gain = weights.sum() / np.maximum((weights * counted).sum(), 1e-30)
+                gain = measuring.gain(shares * batch.get("factors" + key, 1), counted)
                 grad, factors = grad * gain, factors * counted * gain
             results, total = results | found, total + found["losses" + key] * factors
             grads.append(grad)

@@ -38,7 +38,7 @@ def join_head(layers: list[Layer], loss: Loss | None) -> tuple[list[Layer], Any,
     """
     if isinstance(loss, Several) and layers and type(fork := layers[-1]) is Parallel and fork.merge is None:
         joined, heads, losses = _join_heads(fork, loss.losses)
-        return [*layers[:-1], joined], heads, loss.with_losses(losses)
+        return [*layers[:-1], joined], heads, loss.but(losses=losses)
     if not isinstance(loss, LogLoss) or not layers:
         return layers, None, loss
     last = type(layers[-1])

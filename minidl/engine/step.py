@@ -3,12 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from minidl.engine.data import Arrays
 from minidl.engine.plan import Plan
 from minidl.layers import Context
 from minidl.layers.containers import backward_along
+from minidl.losses import measuring
 
 #: Takes named arrays, or symbols on which it is recorded. All that it takes and gives has an entry for each row.
 type Work = Callable[[Plan, Context, Arrays], Arrays]
@@ -37,7 +36,7 @@ def total_gradients(lanes: Sequence[Sequence[Any]], shares: Any, counted: Any) -
 
     If only a part of each row is `counted`, the rest being padding, the mean is then made one over what counts.
     """
-    factor = None if counted is None else shares.sum() / np.maximum((shares * counted).sum(), 1e-30)
+    factor = None if counted is None else measuring.gain(shares, counted)
     for total, *others in zip(*lanes, strict=True):
         for other in others:
             total += other

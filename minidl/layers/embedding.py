@@ -8,6 +8,7 @@ from minidl.layers.base import Layer
 from minidl.layers.context import Context
 from minidl.layers.parameter import Parameter
 from minidl.layers.steps import AlongSteps, positions, without_padding
+from minidl.ops.tables import names_no_row
 from minidl.support import Shape, instance, real, whole
 
 
@@ -56,7 +57,7 @@ class Embedding(Layer):
         self.weights = Parameter.drawn(self.weight_init, (self.count, self.size), rng)
 
     def check_input(self, x: np.ndarray) -> None:
-        if (wrong := self._is_no_index(x)).any():
+        if (wrong := names_no_row(x, self.count)).any():
             raise ValueError(
                 f"{self!r} takes whole numbers from 0 to {self.count - 1}, but got {x[wrong][0]:g}. "
                 "Number the tokens or categories from 0, and make count one more than the largest."
@@ -74,9 +75,6 @@ class Embedding(Layer):
     def _pads(self) -> bool:
         return self.padding is not None
 
-    def _is_no_index(self, x: np.ndarray) -> np.ndarray:
-        return (x < 0) | (x >= self.count) | (x != np.floor(x))
-
     def _check_across_pieces(self, is_real: np.ndarray, ctx: Context) -> None:
         """Two steps stand for all the earlier ones: whether any was real, and whether the last was."""
         is_real = np.concatenate([ctx.state["real"], is_real], axis=1) if ctx.state else is_real
@@ -87,7 +85,7 @@ class Embedding(Layer):
         if isinstance(x, np.ndarray):
             self.check_input(x)
         elif not ctx.was_checked(self, x):  # a recording has no values yet, so it counts the wrong ones for later
-            ctx.refuse_later(self._is_no_index(x))
+            ctx.refuse_later(names_no_row(x, self.count))
             if self.padding is not None:
                 ctx.refuse_later(_has_gap(x != self.padding))
         ctx.indices, ctx.is_real = x, None

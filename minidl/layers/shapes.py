@@ -142,7 +142,7 @@ class Select(Rearranging):
                 key: grad if key == picked else trees.mapped(np.zeros_like, member)
                 for key, member in trees.members_of(ctx.members)
             }
-            return grads if type(ctx.members) is dict else tuple(grads.values())
+            return trees.like(ctx.members, grads)
         if ctx.is_end is not None:
             return grad[:, None] * ctx.is_end
         result = np.zeros_like(grad, shape=ctx.shape)

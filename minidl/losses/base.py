@@ -1,5 +1,6 @@
 """`Loss`: how wrong a batch of outputs is, and the gradient of that."""
 
+import copy
 import math
 from typing import Any, ClassVar, Self
 
@@ -61,8 +62,7 @@ class Loss(Configurable):
         outputs, targets = (
             each if hasattr(each, "__array_function__") else np.asarray(each) for each in (outputs, targets)
         )
-        if len(targets) != len(outputs):
-            raise ValueError(f"The outputs have shape {outputs.shape} but the targets have shape {targets.shape}.")
+        _check_same_rows(outputs, targets)
         outputs = outputs if outputs.dtype.kind == "f" else outputs.astype(float)
         if current_probe():  # zeros need not be valid targets
             return np.zeros(len(outputs), outputs.dtype)
@@ -98,6 +98,12 @@ class Loss(Configurable):
             )
         return targets.reshape(shape)
 
+    def but(self, **settings: Any) -> Self:
+        """A copy with other settings."""
+        other = copy.copy(self)
+        vars(other).update(settings)
+        return other
+
     def for_columns(self, columns: list[str] | None) -> Self:
         """This loss with weights that are given by label put in the order of these target columns."""
         return self
@@ -118,8 +124,7 @@ class Loss(Configurable):
         self = self.for_columns(validation.column_names(table))
         outputs, targets = validation.numeric_array("outputs", outputs), validation.numeric_array("y", table)
         dtype = np.float32 if outputs.dtype == np.float32 else np.float64
-        if len(targets) != len(outputs):
-            raise ValueError(f"The outputs have shape {outputs.shape} but the targets have shape {targets.shape}.")
+        _check_same_rows(outputs, targets)
         validation.finite_range("y", targets, dtype, table)
         targets = self.check_targets(targets, outputs.shape[1:])
         weights = weighting.checked(self, targets, sample_weight, outputs.shape[1:])
@@ -129,6 +134,11 @@ class Loss(Configurable):
         arrays = outputs.astype(dtype, copy=False), targets.astype(dtype), shares.astype(dtype)
         losses, grad, _ = measuring.by_rows(self, *arrays, by_position)
         return float(losses @ shares), grad
+
+
+def _check_same_rows(outputs: np.ndarray, targets: np.ndarray) -> None:
+    if len(targets) != len(outputs):
+        raise ValueError(f"The outputs have shape {outputs.shape} but the targets have shape {targets.shape}.")
 
 
 def parameters_of(loss: Loss | None) -> dict[str, Any]:

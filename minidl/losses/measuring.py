@@ -170,6 +170,11 @@ def over_positions(
     return Measured(row_sums(losses), grad, None if real_steps is None else counted.astype(outputs.dtype))
 
 
+def gain(shares: Array, counted: Array) -> Array:
+    """What turns a mean over rows into one over the part of each that is `counted`, the rest being padding."""
+    return shares.sum() / np.maximum((shares * counted).sum(), 1e-30)
+
+
 def _at_real_steps(values: Array, real_steps: Array) -> Array:
     """0 at padded steps, where a loss may not be finite, so that a weight of 0 would not do."""
     return values if real_steps is None else np.where(_leading(real_steps[:, :, 0], values) > 0, values, 0)

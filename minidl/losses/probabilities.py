@@ -1,6 +1,5 @@
 """The cross-entropies: losses on probabilities, or on the logits behind them."""
 
-import copy
 import math
 from collections.abc import Mapping
 from numbers import Real
@@ -23,12 +22,6 @@ class LogLoss(Loss):
     #: The layer that turns logits into these probabilities.
     activation: ClassVar[type[Layer]]
     from_logits: bool
-
-    def but(self, **settings: Any) -> Self:
-        """A copy with other settings."""
-        other = copy.copy(self)
-        vars(other).update(settings)
-        return other
 
     def by_position(self, targets: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Targets and outputs with a row for each position that counts, for the metrics."""

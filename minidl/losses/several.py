@@ -1,6 +1,5 @@
 """A loss for each of a model's outputs."""
 
-import copy
 from typing import Any, Self
 
 import numpy as np
@@ -36,14 +35,8 @@ class Several(Loss):
         paths = zip(trees.named("", self.losses), trees.by_path(self.losses), strict=True)
         return {key: "output_" * isinstance(path[0], int) + "_".join(map(str, path)) for key, path in paths}
 
-    def with_losses(self, losses: Any) -> Self:
-        """A copy with these."""
-        other = copy.copy(self)
-        vars(other)["losses"] = losses
-        return other
-
     def for_columns(self, columns: list[str] | None) -> Self:
-        return self.with_losses(trees.mapped(lambda loss: loss and loss.for_columns(None), self.losses))
+        return self.but(losses=trees.mapped(lambda loss: loss and loss.for_columns(None), self.losses))
 
     def __call__(self, outputs: Any, targets: Any, sample_weight: Any = None) -> tuple[float, Any]:
         outputs = trees.in_form_of(self.losses, "outputs", outputs, "the loss is")
@@ -65,7 +58,7 @@ def _with_ones(losses: Any, weights: Any, name: str) -> Any:
     if unknown := [key for key in given if key not in members]:
         raise ValueError(f"{name} has {unknown[0]!r}, but there are losses only for {[*members]}.")
     found = {key: _with_ones(loss, given.get(key, {}), f"{name}[{key!r}]") for key, loss in members.items()}
-    return found if type(losses) is dict else tuple(found.values())
+    return trees.like(losses, found)
 
 
 def members_of(loss: Loss | None) -> dict[str, tuple[Loss, float]]:

@@ -9,12 +9,17 @@ from minidl.ops.forms import checking, derivatives, primitive
 from minidl.support import whole
 
 
+def names_no_row(ids: np.ndarray, count: int) -> np.ndarray:
+    """Whether each id is anything but a whole number from 0 to `count - 1`."""
+    return (ids < 0) | (ids >= count) | (ids != np.floor(ids))
+
+
 def _checked_ids(name: str, ids: Any, count: int) -> np.ndarray:
     ids = np.asarray(ids)
     takes = f"{name} takes ids that are whole numbers from 0 to {count - 1}"
     if ids.dtype.kind not in "iuf":
         raise ValueError(f"{takes}, but these are {ids.dtype}.")
-    if (wrong := (ids < 0) | (ids >= count) | (ids != np.floor(ids))).any():
+    if (wrong := names_no_row(ids, count)).any():
         raise ValueError(f"{takes}, but got {ids[wrong][0]}.")
     return ids
 

@@ -19,12 +19,17 @@ def mapped(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     if not is_tree(tree):
         return function(tree, *others)
     members = {key: mapped(function, member, *[other[key] for other in others]) for key, member in members_of(tree)}
-    return members if type(tree) is dict else tuple(members.values())
+    return like(tree, members)
 
 
 def members_of(tree: Tree) -> Iterator[tuple[Any, Tree]]:
     """Its members by key, or by number."""
     return iter(tree.items()) if type(tree) is dict else enumerate(tree)
+
+
+def like(tree: Tree, members: dict[Any, Tree]) -> Tree:
+    """Undo `members_of`: these as a dict if `tree` is one, and else as a tuple."""
+    return members if type(tree) is dict else tuple(members.values())
 
 
 def by_path(tree: Tree, path: Path = ()) -> dict[Path, Any]:
@@ -87,7 +92,7 @@ def in_form_of(form: Tree, name: str, tree: Tree, whose: str) -> Tree:
     if odd := [f"lacks {key!r}" for key in keys if key not in given] + [f"has {k!r}" for k in given if k not in keys]:
         raise ValueError(f"{name} {' and '.join(odd)}, but {whose} {_described(form, whose)}.")
     members = {key: in_form_of(form[key], f"{name}[{key!r}]", tree[key], whose) for key in keys}
-    return members if type(form) is dict else tuple(members.values())
+    return like(form, members)
 
 
 def _described(tree: Tree, subject: str) -> str:
