@@ -1,5 +1,6 @@
 import gc
 import os
+import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -49,4 +50,13 @@ def full_mnist():
     folder = Path(os.environ.get("MINIDL_DATA", "no-such-folder")) / "mnist"
     if not folder.is_dir():
         pytest.skip("needs MNIST under $MINIDL_DATA")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def built_manual(tmp_path_factory, pytestconfig):
+    """The folder that holds the manual, as MkDocs builds it."""
+    folder = tmp_path_factory.mktemp("manual")
+    build = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", folder]
+    subprocess.run(build, cwd=pytestconfig.rootpath, check=True)
     return folder
