@@ -28,10 +28,7 @@ def enter(bases: Words, frame: Int, addresses: Words, count: Int, part: Int, par
         bases[frame + slot] = pointers.address(at(addresses, slot), bases)
 
 
-KERNELS: list[Any] = [
-    *(elementwise.formula, elementwise.one_by_one, products.product, moves.transpose),
-    *(moves.copy, moves.look_up, moves.shift, moves.pool, moves.unpool, enter),
-]
+KERNELS: list[Any] = [elementwise.formula, elementwise.one_by_one, products.product, *moves.KERNELS, enter]
 # The words of a call. A stage of 0 parts is one call that all threads share; otherwise each part is a lane.
 KERNEL, STAGE_END, PARTS, PART_END, FRAME, ARGUMENTS = range(6)
 # Slots hold the addresses that change between runs, threads or steps. Inputs and outputs come after these.

@@ -152,3 +152,6 @@ def transpose(
             for i in range(LANES):
                 if column + i < columns:
                     v.store_some(target, i * rows + row, rows - row, square[i])
+
+
+KERNELS = [transpose, copy, look_up, shift, pool, unpool]
