@@ -43,14 +43,24 @@ class Attention(Biased, AlongSteps):
         if len(args) > 1:
             raise ValueError(f"{cls.__name__} takes only its number of heads, and finds the features from the data.")
 
+    def heads_of(self, x: Any, ctx: Context) -> tuple[np.ndarray, np.ndarray, np.ndarray, Any]:
+        """The first four arguments of `attend`, for this input."""
+        raise NotImplementedError
+
+    def forward(self, x: Tree, ctx: Context) -> np.ndarray:
+        return self.attend(*self.heads_of(x, ctx), ctx)
+
+    def attention_weights(self, x: Tree, ctx: Context) -> np.ndarray:
+        """How much each step of the layer's input looks at each other, without dropout: `(n, heads, queries, keys)`."""
+        q, k, _, allowed = self.heads_of(x, ctx)
+        return ops.softmax(_scores(_regrouped(q * (1 / math.sqrt(q.shape[3])), k.shape[1]), k, allowed, self.heads))
+
     # --8<-- [start:attend]
     def attend(self, q: np.ndarray, k: np.ndarray, v: np.ndarray, allowed: Any, ctx: Context) -> np.ndarray:
         """The output, given arrays of `(n, heads, steps, size)` and which step may look at which, or None."""
         n, heads, steps, size = q.shape
         ctx.q, ctx.k, ctx.v = _regrouped(q * (1 / math.sqrt(size)), k.shape[1]), k, v
-        scores = _regrouped(ctx.q @ k.swapaxes(2, 3), heads)  # (n, heads, the step that looks, the step that it sees)
-        if allowed is not None:
-            scores = scores + np.where(allowed, q.dtype.type(0), q.dtype.type(-np.inf))
+        scores = _scores(ctx.q, k, allowed, heads)
         ctx.attention = _regrouped(forward_along(self.weighing(), scores, ctx.child("weighing", self)), k.shape[1])
         ctx.mixed = _by_step(_regrouped(ctx.attention @ v, heads))
         return _dense(ctx.mixed, self.output_weights, self.output_bias).reshape(n, steps, heads * size)
@@ -151,7 +161,7 @@ class SelfAttention(Attention):
         self.add_dense("output_", d, d, rng)
 
     # --8<-- [start:forward]
-    def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
+    def heads_of(self, x: np.ndarray, ctx: Context) -> tuple[np.ndarray, np.ndarray, np.ndarray, Any]:
         n, steps, d = x.shape
         ctx.x, size = x.reshape(-1, d), d // self.heads
         q, k, v = self.split(_by_head(_dense(ctx.x, self.weights, self.bias), n, size))
@@ -163,7 +173,7 @@ class SelfAttention(Attention):
             real_steps = np.ones_like(x, shape=(n, steps, 1)) if real_steps is None else real_steps
             k, v = _cached(ctx.state, "keys", k, ctx.room), _cached(ctx.state, "values", v, ctx.room)
             real_steps = _cached(ctx.state, "real", real_steps, ctx.room)
-        return self.attend(q, k, v, self.allowed(steps, k.shape[2], real_steps), ctx)
+        return q, k, v, self.allowed(steps, k.shape[2], real_steps)
 
     def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
         q_grad, k_grad, v_grad = self.attend_backward(grad, ctx)
@@ -239,7 +249,7 @@ class CrossAttention(Attention):
         self.add_dense("output_", d, d, rng)
 
     # --8<-- [start:cross]
-    def forward(self, x: Tree, ctx: Context) -> np.ndarray:
+    def heads_of(self, x: Tree, ctx: Context) -> tuple[np.ndarray, np.ndarray, np.ndarray, Any]:
         x, memory, *real = x
         n, _, d = x.shape
         ctx.x, ctx.memory, size = x.reshape(-1, d), memory.reshape(-1, memory.shape[2]), d // self.heads
@@ -249,7 +259,7 @@ class CrossAttention(Attention):
         if real:  # if no step is real, all may be seen, and their values are zeros
             ctx.real = (real[0] > 0.5).astype(q.dtype)[:, None, :, None]
             allowed = (ctx.real == ctx.real.max(axis=2, keepdims=True)).swapaxes(2, 3)
-        return self.attend(q, k, without_padding(v, ctx.real), allowed, ctx)
+        return q, k, without_padding(v, ctx.real), allowed
 
     def backward(self, grad: np.ndarray, ctx: Context) -> Tree:
         q_grad, k_grad, v_grad = self.attend_backward(grad, ctx)
@@ -278,6 +288,12 @@ class CrossAttention(Attention):
                 f"{self!r} takes a tuple, (x, memory) or (x, memory, real), but the rows have shape {input_shape}."
             )
         return input_shape[:2]
+
+
+def _scores(q: np.ndarray, k: np.ndarray, allowed: Any, heads: int) -> np.ndarray:
+    """`(n, heads, the step that looks, the step that it sees)`."""
+    scores = _regrouped(q @ k.swapaxes(2, 3), heads)
+    return scores if allowed is None else scores + np.where(allowed, q.dtype.type(0), q.dtype.type(-np.inf))
 
 
 def _dense(rows: np.ndarray, weights: Parameter, bias: Parameter | None) -> np.ndarray:

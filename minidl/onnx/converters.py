@@ -36,14 +36,16 @@ def _positions(layer: layers.PositionEmbedding, x: Any, ctx: Context) -> Value:
     return x + np.take(layer.weights.value, positions(x, _counting_steps(x, ctx, layer)), axis=0)
 
 
-def _attention(layer: layers.SelfAttention, x: Any, ctx: Context) -> Any:
+def _attention(layer: Any, x: Any, ctx: Context) -> Any:
+    if isinstance(layer, layers.CrossAttention):
+        return layer.attend(*layer.heads_of(x, ctx), ctx)
     seen = x.graph.range(x.shape[1])
     allowed = seen <= seen[:, None] if layer.causal else None
     if ctx.real_steps is not None:
         is_real = ctx.real_steps[:, None, None, :, 0] > 0
         allowed = (is_real & allowed if layer.causal else is_real) | (seen == seen[:, None])
-    altered: Any = Altered(layer, allowed=lambda *_: allowed, _reads_padding=False)
-    return layers.SelfAttention.forward(altered, x, _counting_steps(x, ctx, layer))
+    altered: Any = Altered(layer, allowed=lambda *_: allowed)
+    return layer.attend(*layers.SelfAttention.heads_of(altered, x, _counting_steps(x, ctx, layer)), ctx)
 
 
 def _global_pool(layer: layers.GlobalAvgPool2D, x: Value, ctx: Context) -> Value:
