@@ -1,10 +1,11 @@
-"""Held-out workloads whose shapes are drawn from a seed, two of each family. Never tune minidl on them."""
+"""Held-out workloads whose shapes are drawn from a seed. Never tune minidl on them."""
 
 from random import Random
 from typing import Any
 
+import changing
 from architectures import conv1d, gpt, resnet
-from workloads import IMAGE, RELU, SOFTMAX, TANH, Layer, Workload, conv_pool, dense
+from workloads import IMAGE, RELU, SOFTMAX, TANH, Layer, Llama, Workload, conv_pool, dense
 
 SEED = 0
 
@@ -63,3 +64,47 @@ FAMILIES = {
     "conv2d": convolutional,
 }
 DRAWN = {f"{name}-{each}": draw(Random(f"{SEED} {name} {each}")) for name, draw in FAMILIES.items() for each in "ab"}
+
+
+def texts(rng: Random, body: tuple[Layer, ...], longest: int) -> Workload:
+    classes, steps, batch = rng.randint(2, 8), rng.randint(50, 80), rng.randrange(16, 41, 4)
+    return changing.texts(body, classes, steps, batch, rng.randint(4, 24), longest)
+
+
+def lengths_lstm(rng: Random) -> Workload:
+    body = changing.lstm(rng.randint(1_000, 5_000), rng.randint(32, 96), rng.randint(40, 96))
+    return texts(rng, body, longest=rng.randint(70, 160))
+
+
+def lengths_encoder(rng: Random) -> Workload:
+    heads, longest = rng.randint(2, 5), rng.randint(70, 140)
+    width = heads * rng.randrange(12, 25, 4)
+    return texts(rng, changing.encoder(rng.randint(1_000, 5_000), width, heads, rng.randint(1, 3), longest), longest)
+
+
+def gan(rng: Random) -> Workload:
+    hidden = tuple(rng.randint(32, 112) for _ in range(rng.randint(2, 3)))
+    return changing.gan(rng.randint(4, 24), hidden, rng.randint(2, 8), steps=500, batch=rng.randrange(32, 97, 8))
+
+
+def mobile(rng: Random) -> Workload:
+    stem = rng.randrange(16, 41, 4)
+    blocks = [(stem * rng.randint(2, 4), 1 + block % 2) for block in range(rng.randint(2, 4))]
+    return changing.mobile(rng.randint(24, 44), stem, blocks, rng.randint(4, 12), 30, rng.randrange(32, 81, 8))
+
+
+def sparse(rng: Random) -> Workload:
+    sizes = rng.randint(20_000, 100_000), rng.randint(20, 100), rng.randint(16, 64), rng.randint(2, 8)
+    return changing.sparse(*sizes, steps=40, batch=rng.randrange(64, 257, 16))
+
+
+def write(rng: Random) -> Llama:
+    kv_heads = rng.randint(2, 3)
+    heads = kv_heads * rng.randint(2, 4)
+    width = heads * rng.randrange(40, 65, 8)
+    sizes = rng.randint(16_000, 50_000), width, rng.randrange(2 * width, 4 * width, 8), rng.randint(8, 24)
+    return Llama(*sizes, heads, kv_heads, prompt=rng.randint(16, 64), calls=rng.randint(40, 80))
+
+
+TWINS = dict(zip(changing.CHANGING, (lengths_lstm, lengths_encoder, gan, mobile, sparse, write), strict=True))
+CHANGING_DRAWN = {f"{name}-twin": draw(Random(f"{SEED} {name}")) for name, draw in TWINS.items()}

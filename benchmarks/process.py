@@ -17,7 +17,7 @@ from workloads import MAIN, RECIPES
 
 def train(framework: str, recipe_name: str, folder: str) -> dict[str, float]:
     """Read MNIST, train by the recipe and score on the test set."""
-    make_trainer, recipe = FRAMEWORKS[framework].load(), RECIPES[recipe_name]
+    make_trainer, recipe = FRAMEWORKS[framework].trainer_for(), RECIPES[recipe_name]
     (x, y), (x_test, y_test) = make_trainer.read_mnist(Path(folder))
     shape = (-1, *recipe.workload.shape)
     trainer = make_trainer(recipe.workload, x.reshape(shape), y, recipe)
@@ -28,7 +28,7 @@ def train(framework: str, recipe_name: str, folder: str) -> dict[str, float]:
 
 def first_use(framework: str) -> dict[str, float]:
     """Train three kinds of network for a few steps, so that the time is nearly all start-up."""
-    make_trainer = FRAMEWORKS[framework].load()
+    make_trainer = FRAMEWORKS[framework].trainer_for()
     for name in ("table", "relu-adam", "lenet"):
         workload = replace(MAIN[name], rows=4 * MAIN[name].batch, data="random")
         x, y = synthetic(workload)
@@ -40,7 +40,7 @@ def first_use(framework: str) -> dict[str, float]:
 
 def recording(framework: str) -> dict[str, float]:
     """What a new model's first step takes beyond a warm one, once another model has loaded the kernels."""
-    make_trainer, workloads, seconds = FRAMEWORKS[framework].load(), MAIN | ARCHITECTURES, {}
+    make_trainer, workloads, seconds = FRAMEWORKS[framework].trainer_for(), MAIN | ARCHITECTURES, {}
     for name in ("table", *RECORDED):
         workload = replace(workloads[name], rows=workloads[name].batch)
         epoch = make_trainer(workload, *training_data(workload)).epoch

@@ -10,11 +10,12 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from architectures import ARCHITECTURES, RECORDED
-from drawn import DRAWN
+from changing import CHANGING
+from drawn import CHANGING_DRAWN, DRAWN
 from frameworks import FAST, FRAMEWORKS, NUMPY, TORCH
 from threadpoolctl import threadpool_info
 from timing import Entry, Row, best_peer
-from workloads import EXAMPLES, MAIN, RECIPES, Layer, Workload
+from workloads import EXAMPLES, MAIN, RECIPES, Layer, Llama, Workload
 
 import minidl
 
@@ -26,6 +27,8 @@ TITLES = {
     "architectures": "Warm epoch, eight architectures",
     "drawn": "Warm epoch, held-out shapes drawn at random",
     "epoch": "Warm epoch, dense and convolutional networks",
+    "changing": "Jobs that do not stand still",
+    "changing-drawn": "Jobs that do not stand still, at held-out sizes drawn at random",
     "predict": "Predicting with 784-256-128-10",
     "pretrained": "Predicting with GPT-2 and ResNet-18",
     "layers": "Layers: 40 steps of a model that is little else",
@@ -36,6 +39,7 @@ TITLES = {
     "startup": "Start-up",
 }
 EPOCHS = {"architectures": ARCHITECTURES, "drawn": DRAWN, "epoch": MAIN}
+EPOCHS |= {"changing": CHANGING, "changing-drawn": CHANGING_DRAWN}
 WORKLOADS = EPOCHS | {"process": {name: recipe.workload for name, recipe in RECIPES.items()}}
 CHARTED = "epoch"
 VECTORS = {"avx512f": "AVX-512", "avx2": "AVX2", "asimd": "NEON"}
@@ -43,6 +47,7 @@ VECTORS = {"avx512f": "AVX-512", "avx2": "AVX2", "asimd": "NEON"}
 OVER_TORCH = [(FAST, TORCH), (NUMPY, TORCH)]
 RATIOS = dict.fromkeys([*EPOCHS, "predict", "pretrained"], ((FAST, None), *OVER_TORCH))
 RATIOS |= dict.fromkeys(["layers", "methods"], OVER_TORCH)
+RATIOS |= dict.fromkeys(["changing", "changing-drawn"], ((FAST, None), (NUMPY, None)))
 AVERAGED = [*EPOCHS, "layers"]
 
 
@@ -136,7 +141,7 @@ def outline(layers: tuple[Layer, ...]) -> Iterable[str]:
     """A few words for each layer that has a size. Square brackets are a residual block."""
     for layer in layers:
         match layer:
-            case ("Dense", units):
+            case ("Dense" | "SparseDense", *_, units):
                 yield str(units)
             case ("Conv1D", filters, size):
                 yield f"conv {filters}@{size}"
@@ -146,13 +151,16 @@ def outline(layers: tuple[Layer, ...]) -> Iterable[str]:
                     + f" stride {stride}" * (stride > 1)
                     + " same" * (padding != "valid")
                 )
+            case ("UnbiasedConv2D", filters, size, stride, groups):
+                kind = "depthwise" if groups > 1 else "conv"
+                yield f"{kind} {filters}@{size}×{size}" + f" stride {stride}" * (stride > 1)
             case ("MaxPool1D" | "MaxPool2D", _):
                 yield "pool"
             case ("GlobalAvgPool1D" | "GlobalAvgPool2D",):
                 yield "mean"
             case ("Embedding" as name, _, size) | ("LSTM" | "GRU" as name, size, _):
                 yield f"{name} {size}"
-            case ("SelfAttention", heads):
+            case ("SelfAttention" | "TwoWayAttention", heads):
                 yield f"{heads} heads"
             case ("Sample", _):
                 yield "Sample"
@@ -160,8 +168,16 @@ def outline(layers: tuple[Layer, ...]) -> Iterable[str]:
                 yield f"[{', '.join(outline(inner))}]"
 
 
-def describe(workload: Workload) -> list[str]:
-    network = ", ".join(["×".join(map(str, workload.shape)), *outline(workload.layers)])
+def describe(workload: Workload | Llama) -> list[str]:
+    if isinstance(workload, Llama):
+        network = "Llama: {tokens:,} tokens, {blocks} blocks of {width} and {inner}, {heads} heads on {kv_heads}"
+        job = f"none: a prompt of {workload.prompt}, then {workload.calls} calls"
+        return [network.format_map(vars(workload)), job, workload.data, "1", "1"]
+    inputs = "×".join(map(str, workload.shape)) + f" with {workload.filled} filled" * (workload.filled > 0)
+    if workload.lengths:
+        inputs = f"{min(workload.lengths)} to {max(workload.lengths)}"
+    network = ", ".join([inputs, *outline(workload.layers)])
+    network += f" against {', '.join(outline(workload.judge))}" * bool(workload.judge)
     repeated_pair = r"(\[[^]]*\], \[[^]]*\])(, \1)+"
     network = re.sub(repeated_pair, lambda found: f"{found[0].count(found[1])} × ({found[1]})", network)
     plain = (name for name, *arguments in walk(workload.logit_layers) if not arguments)

@@ -14,7 +14,8 @@ from tempfile import TemporaryDirectory
 import report
 from architectures import ARCHITECTURES
 from arrays import write_mnist
-from drawn import DRAWN
+from changing import CHANGING
+from drawn import CHANGING_DRAWN, DRAWN
 from frameworks import FAST, FRAMEWORKS, JAX, MINIDL, NUMPY, ONNX, TORCH
 from pretrained import GPT2, RESNET18
 from timing import Entry, Row, alternate, time_case, time_process, workers
@@ -57,7 +58,7 @@ class Benchmark:
                     remotes[framework].stop()
 
     def time_epochs(self, workloads: dict, *peers: str) -> Rows:
-        cases = {name: Case(workload) for name, workload in workloads.items()}
+        cases = {name: Case(workload, workload.method) for name, workload in workloads.items()}
         return self.time_cases(cases, self.among(*MINIDL, TORCH, *JAX, *peers), budget=0.2, afresh=True)
 
     def architectures(self) -> Rows:
@@ -68,6 +69,12 @@ class Benchmark:
 
     def epoch(self) -> Rows:
         return self.time_epochs(MAIN, "keras", "sklearn")
+
+    def changing(self) -> Rows:
+        return self.time_epochs(CHANGING, "sklearn", "transformers")
+
+    def changing_drawn(self) -> Rows:
+        return self.time_epochs(CHANGING_DRAWN, "sklearn", "transformers")
 
     def process(self) -> Rows:
         def measure(recipe: str, framework: str) -> dict[str, float]:
@@ -174,7 +181,7 @@ def main() -> None:
         benchmark = Benchmark(options.frameworks, options.workloads, options.rounds, Path(folder))
         for section in options.only:
             rows = {}
-            for name, row in getattr(benchmark, section)():
+            for name, row in getattr(benchmark, section.replace("-", "_"))():
                 rows[name], measured = row, True
                 print(f"[{time.monotonic() - started:3.0f} s] {section}: {name}", file=sys.stderr)
             if rows:

@@ -120,20 +120,19 @@ def time_case(case: Case, remotes: dict[str, Remote], rounds: int, budget: float
     """Time a warm call. Each turn repeats it for `budget` seconds."""
     wait([remote.start() for remote in remotes.values()])  # so that nobody is timed beside an import
     row, outputs = {name: Entry() for name in remotes}, {}
+    trains = case.method in ("epoch", "first_epoch")
     for name, remote in remotes.items():
         with noting_failure(name, row[name]):
-            remote.ask(
-                "prepare", case, timeout=PATIENCE if case.method == "epoch" and name not in ALWAYS_TIMED else None
-            )
-            if case.method == "predict":
-                outputs[name] = remote.ask("last_outputs")
+            patience = PATIENCE if trains and name not in ALWAYS_TIMED else None
+            if (first := remote.ask("prepare", case, timeout=patience)) is not None:
+                outputs[name] = first
     for name in outputs:
         with noting_failure(name, row[name]):
             check_agrees(outputs[name], outputs.get(TORCH, next(iter(outputs.values()))))
 
     def measure(name: str) -> dict[str, float]:
         seconds = remotes[name].ask("measure", budget)
-        if case.method == "epoch":
+        if trains:
             remotes[name].ask("check_learning")
         return {"seconds": seconds}
 

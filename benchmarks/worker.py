@@ -8,18 +8,19 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
-from arrays import loss_of, training_data
+from arrays import batches, loss_of, training_data
 from frameworks import FRAMEWORKS
-from workloads import Workload
+from workloads import Llama, Workload
 
 CHECKED_ROWS = 2000
+COMPARED_STEPS = 10  # of rivals, whose rounding errors grow until no two runs are alike
 
 
 @dataclass(frozen=True)
 class Case:
     """One row of a table: a method of the trainer, called on a workload."""
 
-    workload: Workload
+    workload: Workload | Llama
     method: str = "epoch"
     rows: int | None = None  # how many rows to pass, for a method that takes them
     steps: int | None = None  # how much of each row to pass, if not all
@@ -32,10 +33,12 @@ class Worker:
     """Holds the case at hand between the runner's requests."""
 
     def start(self, framework: str) -> None:
-        self.framework, self.make_trainer = framework, FRAMEWORKS[framework].load()
+        self.framework = framework
+        FRAMEWORKS[framework].load()
         self.case: Case | None = None
 
-    def prepare(self, case: Case) -> None:
+    def prepare(self, case: Case) -> np.ndarray | None:
+        """Warm the case up, and return what the others' first call must give too, if anything."""
         last, self.case = self.case, None
         if not (last and last.workload == case.workload and last.method == case.method == "predict"):
             self.make(case)
@@ -43,12 +46,20 @@ class Worker:
         settings = getattr(self.trainer, "settings", ())
         for apply_first in settings[:1]:
             apply_first()
-        for _ in range(case.warm_ups):
+        first = self.call()
+        for _ in range(case.warm_ups - 1):
             self.call()
         if len(settings) > 1:
             min(settings, key=self.measure_with)()
+        match case.method:
+            case "predict" | "write":  # the last row or step, and enough before that to have a spread
+                return first.reshape(-1)[-max(first.shape[-1], 10) :]
+            case "compete":
+                return np.array(first[:COMPARED_STEPS])
+        return None
 
     def make(self, case: Case) -> None:
+        self.make_trainer = FRAMEWORKS[self.framework].trainer_for(case.method)
         self.x, self.y = training_data(case.workload)
         if case.mapped_in:
             path = case.mapped_in / f"{self.framework}-{case.method}-{len(self.x)}.npy"
@@ -62,15 +73,16 @@ class Worker:
 
     def bind(self, case: Case) -> Callable[[], object]:
         method = getattr(self.trainer, case.method)
+        if case.method in ("epoch", "write"):
+            return method
         x, y = self.x[: case.rows], self.y[: case.rows]
         match case.method:
             case "predict":
                 return partial(method, x[:, : case.steps])
             case "evaluate" | "train_step" | "open_loop":
                 return partial(method, x, y)
-            case "stream":
-                count = len(x) // case.workload.batch
-                return partial(method, [*zip(np.split(x, count), np.split(y, count), strict=True)])
+            case "stream" | "first_epoch" | "compete":
+                return partial(method, batches(case.workload, x, y))
             case "read_mnist":
                 return partial(method, case.path)
             case "save" | "load":
@@ -78,20 +90,18 @@ class Worker:
                 self.trainer.train_step(x, y)  # so that the file holds the optimizer's state too
                 self.trainer.save(path)
                 return partial(method, path)
-        return method
 
     def measure(self, budget: float) -> float:
         """The median time of as many calls as start within `budget` seconds."""
         times, deadline = [], time.perf_counter() + budget
-        while (start := time.perf_counter()) < deadline or not times:
+        while time.perf_counter() < deadline or not times:
+            if self.case.method == "first_epoch":
+                self.trainer = self.make_trainer(self.case.workload, self.x, self.y)
+                self.call = self.bind(self.case)
+            start = time.perf_counter()
             self.call()
             times.append(time.perf_counter() - start)
         return median(times)
-
-    def last_outputs(self) -> np.ndarray:
-        """What a prediction gives for its last row or step, and enough before that to have a spread."""
-        outputs = np.asarray(self.call())
-        return outputs.reshape(-1)[-max(outputs.shape[-1], 10) :]
 
     def check_learning(self) -> None:
         workload = self.case.workload

@@ -4,8 +4,11 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
+import numpy as np
+
 # A layer is its class name, in minidl or frameworks/minidl_layers.py, and its arguments. Conv2D's are filters, kernel
-# size, stride and padding; a recurrent layer's are units and whether to return sequences. Attention is causal.
+# size, stride and padding; a recurrent layer's are units and whether to return sequences. SelfAttention is causal.
+# UnbiasedConv2D's are filters, size, stride and groups, and it is padded. SparseDense's are columns and units.
 # "GELU" is each framework's default form of it, and "TanhGELU" the one that GPT-2 and minidl have.
 Layer = tuple[Any, ...]
 
@@ -28,6 +31,10 @@ class Workload:
     optimizer: str = "Adam"
     lr: float = 1e-3
     momentum: float = 0.0
+    method: str = "epoch"  # of the trainer
+    lengths: tuple[int, ...] = ()  # of each batch, if they differ
+    filled: int = 0  # how many columns of a sparse row are not zero
+    judge: tuple[Layer, ...] = ()  # the network that this one is trained to fool
 
     @property
     def outputs(self) -> int:
@@ -37,6 +44,25 @@ class Workload:
     def logit_layers(self) -> tuple[Layer, ...]:
         """The layers without a final softmax or sigmoid, for frameworks whose cross-entropy includes it."""
         return self.layers[:-1] if self.loss.endswith("CrossEntropy") else self.layers
+
+
+@dataclass(frozen=True)
+class Llama:
+    """A language model that reads a prompt, and then one token in each of so many calls."""
+
+    tokens: int
+    width: int
+    inner: int
+    blocks: int
+    heads: int
+    kv_heads: int
+    prompt: int
+    calls: int
+
+    method, data, rotary = "write", "one-text", 100_000.0
+
+    def pieces(self, x: np.ndarray) -> list[np.ndarray]:
+        return np.split(x, range(self.prompt, self.prompt + self.calls), axis=1)
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,9 @@
-"""Layers and a loss as a user of minidl writes them: in NumPy, with no derivative."""
+"""Layers, a loss and objectives as a user of minidl writes them: in NumPy, with no derivative."""
 
 import numpy as np
 from workloads import QUANTILE
 
-from minidl import Context, Layer, Loss
+from minidl import BinaryCrossEntropy, Context, Layer, Loss, Objective, Sequential
 
 
 class Traceable(Layer):
@@ -49,3 +49,29 @@ class Quantile(Loss):
     def rows(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
         error = targets - outputs
         return np.maximum(QUANTILE * error, (QUANTILE - 1) * error).mean(axis=1)
+
+
+def surprise(scores: np.ndarray, how_real: float) -> np.ndarray:
+    return BinaryCrossEntropy(from_logits=True).per_row(scores, np.full(scores.shape, how_real))
+
+
+class Fooling(Objective):
+    rowwise = traceable = True
+
+    def __init__(self, judge: Sequential) -> None:
+        self.judge = judge
+
+    def rows(self, model: Sequential, x: np.ndarray, y: None, ctx: Context) -> np.ndarray:
+        return surprise(self.judge(model(x, ctx), ctx), 1)
+
+
+class Judging(Objective):
+    """`x` is real points, and `y` the generator's codes."""
+
+    rowwise = traceable = True
+
+    def __init__(self, generator: Sequential) -> None:
+        self.generator = generator
+
+    def rows(self, model: Sequential, x: np.ndarray, y: np.ndarray, ctx: Context) -> np.ndarray:
+        return surprise(model(x, ctx), 1) + surprise(model(self.generator(y, ctx), ctx), 0)

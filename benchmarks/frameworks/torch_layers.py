@@ -51,13 +51,26 @@ class PositionEmbedding(nn.Module):
 
 
 class SelfAttention(nn.Module):
-    def __init__(self, heads: int, width: int) -> None:
+    def __init__(self, heads: int, width: int, causal: bool) -> None:
         super().__init__()
-        self.heads, self.project, self.output = heads, linear(width, 3 * width), linear(width, width)
+        self.heads, self.causal = heads, causal
+        self.project, self.output = linear(width, 3 * width), linear(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = (each.unflatten(2, (self.heads, -1)).transpose(1, 2) for each in self.project(x).chunk(3, dim=2))
-        return self.output(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
+        return self.output(F.scaled_dot_product_attention(q, k, v, is_causal=self.causal).transpose(1, 2).flatten(2))
+
+
+class SparseDense(nn.Module):
+    """Takes rows as `arrays.as_array` lays them out."""
+
+    def __init__(self, columns: int, units: int) -> None:
+        super().__init__()
+        self.bag = initialized(nn.EmbeddingBag(columns, units, mode="sum"), initial_weight(columns, units))
+        self.bias = nn.Parameter(torch.zeros(units))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.bag(x[:, 0].long(), per_sample_weights=x[:, 1]) + self.bias
 
 
 class Recurrent(nn.Module):
@@ -99,7 +112,7 @@ def channels_first(x: Tensor) -> Tensor:
 
 def initialized(module: nn.Module, weight: np.ndarray) -> nn.Module:
     module.weight.data = torch.from_numpy(np.ascontiguousarray(weight))
-    if hasattr(module, "bias"):
+    if getattr(module, "bias", None) is not None:
         nn.init.zeros_(module.bias)
     return module
 
@@ -123,8 +136,10 @@ def make_layer(layer: Layer, sample: Tensor) -> nn.Module:
             return nn.MaxPool2d((1, size))
         case ("PositionEmbedding", length):
             return PositionEmbedding(length, width)
-        case ("SelfAttention", heads):
-            return SelfAttention(heads, width)
+        case ("SelfAttention" | "TwoWayAttention" as name, heads):
+            return SelfAttention(heads, width, causal=name == "SelfAttention")
+        case ("SparseDense", columns, units):
+            return SparseDense(columns, units)
         case ("LSTM" | "GRU", _, _):
             return Recurrent(*layer, width)
         case ("Sample", weight):
@@ -132,12 +147,17 @@ def make_layer(layer: Layer, sample: Tensor) -> nn.Module:
         case ("Conv2D", filters, size, stride, padding):
             kernel = initial_weight(size, size, width, filters).transpose(3, 2, 0, 1)
             return initialized(nn.Conv2d(width, filters, size, stride, padding), kernel)
+        case ("UnbiasedConv2D", filters, size, stride, groups):
+            kernel = initial_weight(size, size, width // groups, filters).transpose(3, 2, 0, 1)
+            return initialized(nn.Conv2d(width, filters, size, stride, size // 2, groups=groups, bias=False), kernel)
         case ("Embedding", count, size):
             return initialized(nn.Embedding(count, size), initial_weight(count, size))
         case ("MaxPool2D" | "AvgPool2D" as name, *window):
             return getattr(nn, name.replace("2D", "2d"))(*window)
         case ("TanhGELU",):
             return nn.GELU("tanh")
+        case ("GlobalAvgPool1D",) if sample.ndim == 3:
+            return Apply(lambda x: x.mean(dim=1))
         case ("GlobalAvgPool1D" | "GlobalAvgPool2D",):
             return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
         case ("Flatten",):

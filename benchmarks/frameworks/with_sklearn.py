@@ -21,7 +21,7 @@ class Trainer:
         self.x, self.y = x, y
         classifies = workload.loss == "CrossEntropy"
         self.model = (MLPClassifier if classifies else MLPRegressor)(
-            hidden_layer_sizes=[units for _, units in layers[:-1:2]],
+            hidden_layer_sizes=[units for *_, units in layers[:-1:2]],
             activation=ACTIVATIONS[layers[1][0]],
             solver=workload.optimizer.lower(),
             # Its squared error is half the sum over outputs, where the others take the mean.
@@ -31,7 +31,7 @@ class Trainer:
             nesterovs_momentum=False,
             alpha=0,
             batch_size=workload.batch,
-            shuffle=workload.batch < len(x),
+            shuffle=workload.batch < len(y),
             random_state=np.random.RandomState(0),
         )
         if y.shape[1:] == (1,):

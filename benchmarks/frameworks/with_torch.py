@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from arrays import as_array
 from torch import Tensor
 from torch.nn import functional as F
 from workloads import QUANTILE, Recipe, Workload
@@ -42,7 +43,7 @@ class Trainer:
 
     def __init__(self, workload: Workload, x: np.ndarray, y: np.ndarray, recipe: Recipe | None = None) -> None:
         torch.manual_seed(0)
-        self.x, self.y, self.batch = torch.from_numpy(x), torch.from_numpy(y), workload.batch
+        self.x, self.y, self.batch = torch.from_numpy(as_array(x)), torch.from_numpy(y), workload.batch
         self.loss, self.from_logits = LOSSES[workload.loss], FROM_LOGITS.get(workload.loss)
         sample = channels_first(self.x if ("Standardize",) in workload.layers else self.x[:2])
         self.model = make_chain(workload.logit_layers, sample)
@@ -90,9 +91,11 @@ class Trainer:
         for x, y in batches:
             self.step(torch.from_numpy(x), torch.from_numpy(y))
 
+    first_epoch = stream
+
     def predict(self, x: np.ndarray) -> np.ndarray:
         with torch.inference_mode():
-            outputs = self.model(channels_first(torch.from_numpy(x)))
+            outputs = self.model(channels_first(torch.from_numpy(as_array(x))))
             return (self.from_logits(outputs) if self.from_logits else outputs).numpy()
 
     def evaluate(self, x: np.ndarray, y: np.ndarray) -> dict[str, float]:
@@ -124,3 +127,31 @@ class Trainer:
             )
             for part in ("train", "t10k")
         ]
+
+
+class Rivals:
+    settings = Trainer.settings
+
+    def __init__(self, workload: Workload, x: np.ndarray, y: np.ndarray) -> None:
+        self.generator = make_chain(workload.layers, torch.from_numpy(x[:2]))
+        self.judge = make_chain(workload.judge, torch.from_numpy(y[:2]))
+        self.fooling, self.judging = (
+            torch.optim.Adam(model.parameters(), workload.lr, fused=True) for model in (self.generator, self.judge)
+        )
+
+    def compete(self, batches: list[tuple[np.ndarray, np.ndarray]]) -> list[tuple[float, float]]:
+        losses, signs = [], torch.tensor([-1.0, 1.0]).repeat_interleave(len(batches[0][0]))[:, None]
+        for codes, real in batches:
+            drawn = self.generator(torch.from_numpy(codes))  # once, for both steps
+            scores = self.judge(torch.cat([torch.from_numpy(real), drawn.detach()]))
+            judged = descend(self.judging, 2 * F.softplus(signs * scores).mean())
+            losses.append((judged, descend(self.fooling, F.softplus(-self.judge(drawn)).mean())))
+        return losses
+
+
+def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> float:
+    """A step that finds the gradients of this optimizer's parameters alone."""
+    optimizer.zero_grad()
+    loss.backward(inputs=optimizer.param_groups[0]["params"])
+    optimizer.step()
+    return loss.item()
