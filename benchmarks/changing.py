@@ -57,3 +57,6 @@ CHANGING = {
     "sparse": sparse(columns=50_000, filled=50, units=32, classes=4, steps=40, batch=128),
     "write": Llama(tokens=49_152, width=576, inner=1_536, blocks=30, heads=9, kv_heads=3, prompt=32, calls=64),
 }
+
+# One step on one long sequence. What it learns is to give that row's class.
+ATTENTION = classifier((("SelfAttention", 4), ("GlobalAvgPool1D",)), 4, "signals", (8_192, 64), steps=1, batch=1)

@@ -4,7 +4,7 @@ import math
 
 from frameworks import FAST, FRAMEWORKS, NUMPY
 from matplotlib.figure import Figure
-from report import cell
+from report import duration
 from timing import Row
 
 COLOURS = {FAST: "#0b5cad", NUMPY: "#6db1ee"}
@@ -29,7 +29,10 @@ def draw(rows: dict[str, Row]) -> Figure:
             [min(time, limit) for time in times],
             color=[COLOURS.get(name, PEER_COLOUR) for name in row],
         )
-        texts = ["→ " * (time > limit) + cell(entry) for time, entry in zip(times, row.values(), strict=True)]
+        texts = [
+            "→ " * (time > limit) + (entry.note or duration(time))
+            for time, entry in zip(times, row.values(), strict=True)
+        ]
         axes.bar_label(bars, texts, padding=3, fontsize=8)
         axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
         axes.set(xlim=(0, 1.45 * limit), xticks=[])

@@ -9,9 +9,11 @@ import timeit
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from architectures import ARCHITECTURES, RECORDED
 from arrays import synthetic, training_data
 from frameworks import FRAMEWORKS
+from programs import PROGRAMS
 from workloads import MAIN, RECIPES
 
 
@@ -49,6 +51,11 @@ def recording(framework: str) -> dict[str, float]:
     return seconds
 
 
+def program(framework: str, name: str) -> dict[str, float]:
+    FRAMEWORKS[framework].load()
+    return {"checksum": sum(float(np.square(outputs).sum()) for outputs in PROGRAMS[name]())}
+
+
 def example(framework: str, script: str, *flags: str) -> dict[str, float]:
     """Run one of the examples as a user would."""
     FRAMEWORKS[framework].load()
@@ -64,5 +71,5 @@ def peak_megabytes() -> float:
 
 
 if __name__ == "__main__":
-    result = {job.__name__: job for job in (train, first_use, recording, example)}[sys.argv[1]](*sys.argv[2:])
+    result = {job.__name__: job for job in (train, first_use, recording, program, example)}[sys.argv[1]](*sys.argv[2:])
     print(json.dumps({**result, "finished": time.time(), "megabytes": peak_megabytes()}))

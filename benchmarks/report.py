@@ -4,8 +4,9 @@ import math
 import os
 import platform
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib.metadata import version
+from operator import truediv
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -22,7 +23,8 @@ import minidl
 HEADING = """# Benchmark tables
 
 [Benchmarks](../benchmarks.md) has the method. Each section is one run and names its hardware and versions, so compare
-figures only within a section."""
+figures only within a section. A figure is the median over rounds, and ± is half of their range. After a ratio come its
+least and its greatest in any one round."""
 TITLES = {
     "architectures": "Warm epoch, eight architectures",
     "drawn": "Warm epoch, held-out shapes drawn at random",
@@ -33,9 +35,11 @@ TITLES = {
     "pretrained": "Predicting with GPT-2 and ResNet-18",
     "layers": "Layers: 40 steps of a model that is little else",
     "methods": "Other methods",
+    "scale": "Many memory-mapped rows, and late epochs",
+    "attention": "A step of causal attention, of width 64 with 4 heads",
+    "programs": "Programs that seldom repeat themselves, as whole processes",
     "process": "Whole process, from starting Python to the test score",
     "examples": "The examples, as whole processes",
-    "scale": "Many memory-mapped rows, and late epochs",
     "startup": "Start-up",
 }
 EPOCHS = {"architectures": ARCHITECTURES, "drawn": DRAWN, "epoch": MAIN}
@@ -71,8 +75,17 @@ def duration(value: float) -> str:
     return f"{value * scale:#.3g}".rstrip(".") + f" {unit}"
 
 
-def ratio(value: float) -> str:
-    return "" if math.isnan(value) else f"{value:.2f}×"
+def with_range(text: str, rounds: Sequence[float], form: str) -> str:
+    return f"{text} ({min(rounds):{form}} to {max(rounds):{form}})" if len(rounds) > 1 else text
+
+
+def ratio(pairs: list[tuple[Entry, Entry]]) -> str:
+    """The speed of the first of each pair over that of the second, as a geometric mean, if all have figures."""
+    if not all(ours.values() and theirs.values() for ours, theirs in pairs):
+        return ""
+    mean = geometric_mean(theirs.value() / ours.value() for ours, theirs in pairs)
+    by_pair = (map(truediv, theirs.values(), ours.values(), strict=False) for ours, theirs in pairs)
+    return with_range(f"{mean:.2f}×", [*map(geometric_mean, zip(*by_pair, strict=False))], ".2f")
 
 
 def label(name: str | None) -> str:
@@ -80,27 +93,59 @@ def label(name: str | None) -> str:
 
 
 def cell(entry: Entry) -> str:
-    return entry.note or duration(entry.value())
+    times = entry.values()
+    spread = f" ±{(max(times) - min(times)) / 2 / entry.value():.0%}" if len(times) > 1 else ""
+    return entry.note or duration(entry.value()) + spread
 
 
-def speedup(row: Row, name: str, other: str | None) -> float:
-    """The speed of `name` over that of `other` (None is the best peer), or NaN if either is missing."""
-    return (row.get(other, Entry()).value() if other else best_peer(row)) / row.get(name, Entry()).value()
+def entries(row: Row, name: str, other: str | None) -> tuple[Entry, Entry]:
+    """None is the best peer."""
+    return row.get(name, Entry()), row.get(other, Entry()) if other else best_peer(row)
 
 
 def time_table(rows: dict[str, Row], pairs: Iterable[tuple[str, str | None]], with_mean: bool) -> str:
     """Each row's times, with the best in bold, and then these ratios of speeds."""
-    pairs = [pair for pair in pairs if any(speedup(row, *pair) > 0 for row in rows.values())]
+    pairs = [pair for pair in pairs if any(ratio([entries(row, *pair)]) for row in rows.values())]
     names, lines = list(next(iter(rows.values()))), []
     for title, row in rows.items():
         best = min((entry.value() for entry in row.values() if entry.value() > 0), default=None)
         times = (f"**{cell(entry)}**" if entry.value() == best else cell(entry) for entry in row.values())
-        lines.append([title, *times, *(ratio(speedup(row, *pair)) for pair in pairs)])
+        lines.append([title, *times, *(ratio([entries(row, *pair)]) for pair in pairs)])
     if with_mean and pairs and len(rows) > 1:
-        means = (geometric_mean([speedup(row, *pair) for row in rows.values()]) for pair in pairs)
-        lines.append(["**geometric mean**", *[""] * len(names), *map(ratio, means)])
+        means = (ratio([entries(row, *pair) for row in rows.values()]) for pair in pairs)
+        lines.append(["**geometric mean**", *[""] * len(names), *means])
     ratios = (f"{label(name).removeprefix('minidl ')} over {label(other)}" for name, other in pairs)
     return table(["", *map(label, names), *ratios], lines)
+
+
+def peak_table(rows: dict[str, Row]) -> str:
+    """How near `fast` comes to doing nothing but its products, at the speed of a large one."""
+    lines = []
+    for title, row in rows.items():
+        if (entry := row.get(FAST, Entry())).values("peak"):
+            peaks = [peak / 1e9 for peak in entry.values("peak")]
+            peak = with_range(f"{entry.value('peak') / 1e9:.0f}", peaks, ".0f")
+            share = with_range(f"{entry.value('share'):.0%}", entry.values("share"), ".0%")
+            lines.append([title, f"{entry.value('flops') / 1e9:,.2f}", peak, share])
+    return table(["", "products, GFLOP", "peak, GFLOP/s", "fast's share of the peak"], lines) if lines else ""
+
+
+def attention_table(rows: dict[str, Row]) -> str:
+    lines = []
+    for title, row in rows.items():
+        for name, entry in row.items():
+            memory = entry.note or f"{entry.value('megabytes'):,.0f} MB"
+            over_torch = "" if name == TORCH else ratio([entries(row, name, TORCH)])
+            lines.append([title, label(name), cell(entry), over_torch, memory])
+    return table(["", "framework", "time", "over PyTorch", "peak memory beyond the model"], lines, text_columns=2)
+
+
+def programs_table(rows: dict[str, Row]) -> str:
+    lines = []
+    for title, row in rows.items():
+        is_close = row[FAST].value() <= 1.2 * row[NUMPY].value() + 1
+        lines.append([title, cell(row[FAST]), cell(row[NUMPY]), "yes" if is_close else "**no**"])
+    return table(["", label(FAST), label(NUMPY), "fast is within 1.2 × NumPy + 1 s"], lines)
 
 
 def process_table(rows: dict[str, Row]) -> str:
@@ -208,15 +253,20 @@ def machine(frameworks: Iterable[str]) -> str:
     return f"minidl {minidl.__version__} on {processor}, {os.cpu_count()} cores with {vectors}. {software}."
 
 
+TABLES = {"attention": attention_table, "programs": programs_table, "process": process_table}
+TABLES |= {"examples": examples_table, "startup": startup_table}
+
+
 def markdown(section: str, rows: dict[str, Row], rounds: int) -> str:
     """A section that stands by itself: how it was measured, its figures and its workloads."""
     frameworks = [name for name in FRAMEWORKS if any(name in row for row in rows.values())]
-    draw = {"process": process_table, "examples": examples_table, "startup": startup_table}.get(section)
+    draw = TABLES.get(section)
     blocks = [
         f"## {TITLES[section]}",
         f"`python benchmarks/run.py --only {section} --rounds {rounds}`: {machine(frameworks)}",
         f"![The times of the table below]({section}.svg)" * (section == CHARTED),
         draw(rows) if draw else time_table(rows, RATIOS.get(section, []), with_mean=section in AVERAGED),
+        peak_table(rows),
         workload_table({name: WORKLOADS[section][name] for name in rows}) if section in WORKLOADS else "",
     ]
     return "\n\n".join(filter(None, blocks))

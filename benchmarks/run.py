@@ -11,14 +11,16 @@ from importlib.resources import files
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import numpy as np
 import report
 from architectures import ARCHITECTURES
 from arrays import write_mnist
-from changing import CHANGING
+from changing import ATTENTION, CHANGING
 from drawn import CHANGING_DRAWN, DRAWN
 from frameworks import FAST, FRAMEWORKS, JAX, MINIDL, NUMPY, ONNX, TORCH
 from pretrained import GPT2, RESNET18
-from timing import Entry, Row, alternate, time_case, time_process, workers
+from programs import PROGRAMS
+from timing import Entry, Row, alternate, noting_failure, time_case, time_process, workers
 from worker import Case
 from workloads import EXAMPLES, LATE_EPOCH, LAYERS, MAIN, MAPPED, MAPPED_ROWS, METHODS, RECIPES, STREAMED
 
@@ -49,32 +51,53 @@ class Benchmark:
             return table
         return {name: row for name, row in table.items() if {name, *name.split(", ")} & set(self.workloads)}
 
-    def time_cases(self, cases: dict[str, Case], frameworks: list[str], budget: float, afresh: bool = False) -> Rows:
+    def time_cases(self, cases: dict, frameworks: list[str], budget: float, afresh: bool = False, **how: bool) -> Rows:
         """With `afresh`, minidl inherits no heap that an earlier row has grown. The peers do, which only helps them."""
         with workers(frameworks) as remotes:
             for name, case in self.chosen(cases).items() if frameworks else ():
-                yield name, time_case(case, remotes, self.rounds, budget)
+                yield name, time_case(case, remotes, self.rounds, budget, **how)
                 for framework in self.among(*MINIDL) if afresh else ():
                     remotes[framework].stop()
 
-    def time_epochs(self, workloads: dict, *peers: str) -> Rows:
+    def time_epochs(self, workloads: dict, *peers: str, with_peak: bool = False) -> Rows:
         cases = {name: Case(workload, workload.method) for name, workload in workloads.items()}
-        return self.time_cases(cases, self.among(*MINIDL, TORCH, *JAX, *peers), budget=0.2, afresh=True)
+        return self.time_cases(
+            cases, self.among(*MINIDL, TORCH, *JAX, *peers), budget=0.2, afresh=True, with_peak=with_peak
+        )
 
     def architectures(self) -> Rows:
-        return self.time_epochs(ARCHITECTURES)
+        return self.time_epochs(ARCHITECTURES, with_peak=True)
 
     def drawn(self) -> Rows:
         return self.time_epochs(DRAWN)
 
     def epoch(self) -> Rows:
-        return self.time_epochs(MAIN, "keras", "sklearn")
+        return self.time_epochs(MAIN, "keras", "sklearn", with_peak=True)
 
     def changing(self) -> Rows:
         return self.time_epochs(CHANGING, "sklearn", "transformers")
 
     def changing_drawn(self) -> Rows:
         return self.time_epochs(CHANGING_DRAWN, "sklearn", "transformers")
+
+    def attention(self) -> Rows:
+        with workers(self.among(*MINIDL, TORCH)) as remotes:
+            for title, workload in self.chosen({"8,192 steps": ATTENTION}).items() if remotes else ():
+                megabytes = {name: remote.ask("memory_for_a_step", workload) for name, remote in remotes.items()}
+                row = time_case(Case(workload), remotes, self.rounds, budget=0.2)
+                for name, entry in row.items():
+                    entry.rounds = [each | {"megabytes": megabytes[name]} for each in entry.rounds]
+                yield title, row
+
+    def programs(self) -> Rows:
+        def measure(program: str, framework: str) -> dict[str, float]:
+            return time_process(PROCESS, "program", framework, program)
+
+        for program in self.chosen(PROGRAMS) if self.among(*MINIDL) == list(MINIDL) else ():
+            row = alternate({name: Entry() for name in MINIDL}, self.rounds, partial(measure, program))
+            with noting_failure(FAST, row[FAST]):
+                np.testing.assert_allclose(row[FAST].value("checksum"), row[NUMPY].value("checksum"), rtol=1e-4)
+            yield program, row
 
     def process(self) -> Rows:
         def measure(recipe: str, framework: str) -> dict[str, float]:
@@ -147,7 +170,7 @@ class Benchmark:
 
 
 # The early sections compile any kernels that are not yet cached, so the whole-process runs find them ready.
-SECTIONS = [*report.EPOCHS, "predict", "pretrained", "layers", "methods", "scale", "process", "examples", "startup"]
+SECTIONS = list(report.TITLES)
 
 
 def write(folder: Path, section: str, rows: dict[str, Row], text: str) -> None:

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+import timeit
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
@@ -16,13 +17,14 @@ from typing import Any
 from unittest.mock import patch
 
 import numpy as np
-from frameworks import MINIDL, TORCH, Unsupported
+from frameworks import FAST, MINIDL, NUMPY, TORCH, Unsupported
 from worker import Case, request
 
 ALWAYS_TIMED = (*MINIDL, TORCH)  # every ratio rests on these, so they are never cut short
 HOPELESS = 2.0  # any other peer is not timed again once it is this far behind the best peer
 PATIENCE = 20.0  # and is given up if its first epoch, with compilation, takes more seconds than this
 SETTLE = 0.1  # seconds for the last contestant's threads to stop spinning
+PEAK_SIZE = 1536  # rows and columns
 # For the peers. glibc otherwise returns large arrays to the system and faults them in again, which can double a time.
 KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": "4000000000", "MALLOC_MMAP_THRESHOLD_": "2000000000"}
 
@@ -34,9 +36,12 @@ class Entry:
     rounds: list[dict[str, float]] = field(default_factory=list)
     note: str | None = None
 
+    def values(self, figure: str = "seconds") -> list[float]:
+        return [] if self.note else [each[figure] for each in self.rounds if figure in each]
+
     def value(self, figure: str = "seconds") -> float:
         """The median over rounds, or NaN."""
-        return float("nan") if self.note or not self.rounds else median(each[figure] for each in self.rounds)
+        return median(self.values(figure) or [float("nan")])
 
 
 Row = dict[str, Entry]
@@ -98,8 +103,9 @@ def workers(frameworks: list[str]) -> Iterator[dict[str, Remote]]:
 
 def alternate(row: Row, rounds: int, measure: Callable[[str], dict[str, float]]) -> Row:
     """Give each contestant a turn in each round, in the reverse order every other round."""
+    order = sorted(row, key=lambda name: name != NUMPY)  # so that its long turns do not part `fast` from the peers
     for index in range(rounds):
-        for name in list(row)[:: -1 if index % 2 else 1]:
+        for name in order[:: -1 if index % 2 else 1]:
             if not row[name].note and not is_hopeless(name, row):
                 time.sleep(SETTLE)
                 with noting_failure(name, row[name]):
@@ -107,17 +113,24 @@ def alternate(row: Row, rounds: int, measure: Callable[[str], dict[str, float]])
     return row
 
 
-def best_peer(row: Row) -> float:
-    times = [entry.value() for name, entry in row.items() if name not in MINIDL and entry.rounds and not entry.note]
-    return min(times, default=float("nan"))
+def best_peer(row: Row) -> Entry:
+    peers = (entry for name, entry in row.items() if name not in MINIDL and entry.values())
+    return min(peers, key=Entry.value, default=Entry())
 
 
 def is_hopeless(name: str, row: Row) -> bool:
-    return name not in ALWAYS_TIMED and row[name].value() > max(HOPELESS * best_peer(row), 0.1)
+    return name not in ALWAYS_TIMED and row[name].value() > max(HOPELESS * best_peer(row).value(), 0.1)
 
 
-def time_case(case: Case, remotes: dict[str, Remote], rounds: int, budget: float) -> Row:
-    """Time a warm call. Each turn repeats it for `budget` seconds."""
+def product_peak() -> float:
+    """The floating-point operations a second of a large float32 product, at the best of a few tries."""
+    time.sleep(SETTLE)
+    a, b, out = np.ones((3, PEAK_SIZE, PEAK_SIZE), np.float32)
+    return 2 * PEAK_SIZE**3 / min(timeit.repeat(lambda: np.matmul(a, b, out), repeat=4, number=1))
+
+
+def time_case(case: Case, remotes: dict[str, Remote], rounds: int, budget: float, with_peak: bool = False) -> Row:
+    """Time a warm call. Each turn repeats it for `budget` seconds, and the peak is measured right after `fast`'s."""
     wait([remote.start() for remote in remotes.values()])  # so that nobody is timed beside an import
     row, outputs = {name: Entry() for name in remotes}, {}
     trains = case.method in ("epoch", "first_epoch")
@@ -129,12 +142,16 @@ def time_case(case: Case, remotes: dict[str, Remote], rounds: int, budget: float
     for name in outputs:
         with noting_failure(name, row[name]):
             check_agrees(outputs[name], outputs.get(TORCH, next(iter(outputs.values()))))
+    flops = remotes[TORCH].ask("count_flops") if with_peak and TORCH in row and not row[TORCH].note else None
 
     def measure(name: str) -> dict[str, float]:
-        seconds = remotes[name].ask("measure", budget)
-        if trains:
+        figures = {"seconds": remotes[name].ask("measure", budget)}
+        if flops and name == FAST:
+            peak = product_peak()
+            figures |= {"flops": flops, "peak": peak, "share": flops / figures["seconds"] / peak}
+        if trains and len(row[name].rounds) in (0, rounds - 1):
             remotes[name].ask("check_learning")
-        return {"seconds": seconds}
+        return figures
 
     return alternate(row, rounds, measure)
 

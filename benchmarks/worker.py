@@ -10,9 +10,11 @@ from statistics import median
 import numpy as np
 from arrays import batches, loss_of, training_data
 from frameworks import FRAMEWORKS
+from process import peak_megabytes
 from workloads import Llama, Workload
 
 CHECKED_ROWS = 2000
+SHORT = 64  # steps of a sequence
 COMPARED_STEPS = 10  # of rivals, whose rounding errors grow until no two runs are alike
 
 
@@ -102,6 +104,18 @@ class Worker:
             self.call()
             times.append(time.perf_counter() - start)
         return median(times)
+
+    def memory_for_a_step(self, workload: Workload) -> float:
+        """By how many megabytes a first step raises the peak, once a short one has loaded all the code. Linux only."""
+        self.make(Case(workload))
+        self.trainer.train_step(self.x[:, :SHORT], self.y)
+        Path("/proc/self/clear_refs").write_text("5")  # lowers the peak to what is held now
+        before = peak_megabytes()
+        self.trainer.train_step(self.x, self.y)
+        return peak_megabytes() - before
+
+    def count_flops(self) -> float:
+        return self.trainer.flops_per_row() * self.case.workload.rows
 
     def check_learning(self) -> None:
         workload = self.case.workload

@@ -63,10 +63,12 @@ class Trainer:
             settings = {"momentum": workload.momentum} if workload.optimizer == "SGD" else {}
             optimizer = getattr(minidl, workload.optimizer)(workload.lr, **settings)
         self.model = make_model(map(make_layer, workload.layers), workload.shape, loss=loss, optimizer=optimizer)
-        self.train_step, self.save = self.model.train_step, self.model.save
 
     def predict(self, x: np.ndarray) -> np.ndarray:
         return self.model.predict(x)
+
+    def train_step(self, x: np.ndarray, y: np.ndarray) -> float:
+        return self.model.train_step(x, y)
 
     def epoch(self) -> None:
         self.model.fit(self.x, self.y, epochs=1, batch_size=self.batch, verbose=False)
@@ -85,6 +87,9 @@ class Trainer:
 
     def evaluate(self, x: np.ndarray, y: np.ndarray) -> dict[str, float]:
         return self.model.evaluate(x, y)
+
+    def save(self, path: Path) -> None:
+        self.model.save(path)
 
     def load(self, path: Path) -> None:
         minidl.load(path)

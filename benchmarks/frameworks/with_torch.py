@@ -10,6 +10,7 @@ import torch
 from arrays import as_array
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from workloads import QUANTILE, Recipe, Workload
 
 from frameworks.torch_layers import Sample, channels_first, make_chain
@@ -104,6 +105,15 @@ class Trainer:
             logits = torch.cat([self.model(batch) for batch in batches])
             correct = (logits.argmax(dim=1) == labels).sum().item()
             return {"loss": self.loss(logits, labels).item(), "accuracy": correct / len(y)}
+
+    def flops_per_row(self) -> float:
+        """Of the products in a step, as they are written. The counter cannot see into fused LSTMs or attention."""
+        from torch.utils.flop_counter import FlopCounterMode  # here, as a whole process would pay for the import
+
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), sdpa_kernel(SDPBackend.MATH):
+            with FlopCounterMode(display=False) as counter:
+                self.model(channels_first(self.x[:1])).sum().backward()
+            return counter.get_total_flops()
 
     def save(self, path: Path) -> None:
         torch.save({"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}, path)

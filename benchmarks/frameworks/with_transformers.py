@@ -36,8 +36,8 @@ class Writer:
     def write(self) -> np.ndarray:
         cache = None
         for piece in self.pieces:
-            outputs = self.model(piece, past_key_values=cache, use_cache=True, logits_to_keep=1)
-            cache = outputs.past_key_values
+            outputs = self.model(piece, cache=cache, use_cache=True, logits_to_keep=1)
+            cache = outputs.cache
         return outputs.logits.numpy()
 
 
