@@ -1,9 +1,11 @@
 site_name: minidl
 site_description: A deep-learning framework on NumPy whose mathematics you can read in an afternoon.
 exclude_docs: |
-  hooks.py
+  /extensions/
   __pycache__/
-hooks: [docs/hooks.py]
+extra:
+  # Neither MkDocs nor Zensical looks for Markdown extensions in the project's own folder.
+  import_path: !!python/object/apply:site.addsitedir [.]
 extra_css: [style.css]
 watch: [minidl]
 
@@ -71,8 +73,10 @@ markdown_extensions:
   - toc: { permalink: true }
   - pymdownx.arithmatex: { generic: true }
   - pymdownx.highlight
-  - pymdownx.snippets: { base_path: [!relative $config_dir], check_paths: true, dedent_subsections: true }
+  - pymdownx.snippets: { base_path: ["."], check_paths: true, dedent_subsections: true }
   - pymdownx.superfences
+  - docs.extensions.formulas:Formulas
+  - docs.extensions.outputs:Outputs
 
 plugins:
   - search:

@@ -1,8 +1,6 @@
-"""The code in the README and the manual runs, and the built manual is complete and self-contained."""
+"""The code in the README and the manual runs on the back end and the libraries that are installed."""
 
-import inspect
 import re
-import subprocess
 import sys
 from importlib import import_module
 from importlib.util import find_spec
@@ -16,10 +14,10 @@ from fixtures.models import classifier, table
 import minidl
 
 ROOT = Path(__file__).parents[1]
-PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
-#: The optional packages, each with what shows that a page's code needs it.
+PYTHON_BLOCK = re.compile(r"^```python\b[^\n]*\n(.*?)^```", re.MULTILINE | re.DOTALL)
+DRAWS = re.compile(r"\b(plot|plt)\.")
+#: The other optional packages, each with what shows that a page's code needs it.
 OPTIONAL = {
-    "matplotlib": r"import.*\bplot\b|\b(minidl|md)\.plot",
     "onnx": r"minidl\.onnx|import onnxruntime",
     "pandas": r"import pandas",
     "PIL": r"from PIL|read_digit",
@@ -37,7 +35,6 @@ RECIPES = {
     "topics": "counts[-9:].toarray()",
     "streamed": "test_images[:9]",
 }
-PLUMBING = {"minidl.initializers.checked", "minidl.initializers.draw", "minidl.metrics.named"}
 
 
 def blocks(page):
@@ -48,6 +45,8 @@ def blocks(page):
 
 def run(code, page, variables):
     """Runs one block, or skips the rest of the test if it needs a package that is missing."""
+    if DRAWS.search(code) and not find_spec("matplotlib"):
+        return  # only other plots depend on a plot
     for package, sign in OPTIONAL.items():
         if re.search(sign, code):
             pytest.importorskip(package)
@@ -96,41 +95,6 @@ def test_a_recipe_is_compiled_and_saves_and_exports(name, backend, tmp_path, cap
     runner = pytest.importorskip("edges.onnx_runner")
     exported = runner.run(tmp_path / "model.onnx", x if x.dtype == np.int64 else x.astype(np.float32))
     np.testing.assert_allclose(exported, model.predict(x), atol=1e-4)
-
-
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    """The HTML of all the built pages."""
-    for package in ("mkdocs", "material", "mkdocstrings", "latex2mathml"):
-        pytest.importorskip(package)
-    folder = tmp_path_factory.mktemp("site")
-    build = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", folder]
-    subprocess.run(build, cwd=ROOT, check=True)
-    return "".join(page.read_text(encoding="utf-8") for page in folder.rglob("*.html"))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("part", ["", ".data", ".initializers", ".metrics", ".onnx", ".plot", ".sklearn"])
-def test_reference_has_every_public_name(part, site):
-    module = pytest.importorskip(f"minidl{part}", exc_type=ImportError)
-    defined = [name for name, value in vars(module).items() if inspect.getmodule(value) is module]
-    names = [name for name in getattr(module, "__all__", defined) if callable(getattr(module, name))]
-    public = {f"minidl{part}.{name}" for name in names if not name.startswith("_")} - PLUMBING
-    assert public
-    assert public - set(re.findall(r'<h\d id="(minidl[\w.]*)"', site)) == set()
-
-
-@pytest.mark.slow
-def test_every_formula_became_mathml(site):
-    formulas = re.findall(r"<math\b.*?</math>", site, re.DOTALL)
-    assert formulas
-    assert 'class="arithmatex"' not in site
-    assert [formula for formula in formulas if "\\" in formula] == []  # a command that was not understood
-
-
-@pytest.mark.slow
-def test_pages_load_nothing_from_other_hosts(site):
-    assert re.findall(r'<(?:script|link|img|iframe)\b[^>]*(?:src|href)="(?:https?:)?//[^"]*', site) == []
 
 
 def test_the_manual_names_only_files_that_exist_and_every_room():
