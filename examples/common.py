@@ -39,7 +39,7 @@ def parse_flags(description: str | None, recipes: list[str]) -> argparse.Namespa
     if flags.save and flags.save.is_dir():
         parser.error(f"--save needs a file name, but {flags.save} is a folder")
     if flags.plot:
-        _require_plots(parser)
+        require_plots(parser)
     return flags
 
 
@@ -52,13 +52,14 @@ def parse_drawing_flags(description: str | None, epochs: int, picture: str, **si
         parser.add_argument(f"--{name}", type=positive, default=default, help="default: %(default)s")
     parser.add_argument("--picture", type=Path, default=picture, metavar="FILE", help="default: %(default)s")
     parser.set_defaults(dtype="float32", validate=False)
-    _require_plots(parser)
+    require_plots(parser)
     return parser.parse_args()
 
 
-def _require_plots(parser: argparse.ArgumentParser) -> None:
+def require_plots(parser: argparse.ArgumentParser) -> None:
+    """Stop now if matplotlib is missing, so that it costs no training time."""
     try:
-        import minidl.plot  # noqa: F401  # now, so that a missing package costs no training time
+        import minidl.plot  # noqa: F401
     except ImportError as error:
         parser.error(str(error))
 

@@ -9,9 +9,10 @@ import argparse
 import string
 import time
 from datetime import date, timedelta
+from pathlib import Path
 
 import numpy as np
-from common import positive
+from common import positive, require_plots
 
 import minidl as md
 
@@ -84,12 +85,24 @@ def translate(model: md.Sequential, texts: list[str]) -> list[str]:
     return ["".join(ALPHABET[index] for index in row[1:]).partition(END)[0] for row in written]
 
 
+def save_attention(model: md.Sequential, source: str, path: Path) -> None:
+    """Draw where in the source the decoder looks as it writes each character."""
+    (answer,) = translate(model, [source])
+    x = encode([source], LONGEST_SOURCE), encode([START + answer[:-1]], LONGEST_TARGET)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    md.plot.attention(model, x, answer, source, layer=model[0].consult).savefig(path)
+    print(f"Saved {path}")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--epochs", type=positive, default=1)
     parser.add_argument("--validate", action="store_true", help="score on other days than the test's, for tuning")
+    parser.add_argument("--picture", type=Path, metavar="FILE", help="draw the decoder's attention on one date")
     flags = parser.parse_args()
+    if flags.picture:
+        require_plots(parser)
 
     dates = make_dates(np.random.default_rng(0))  # the same split for every seed
     test, validation, training = dates[:HELD_OUT], dates[HELD_OUT : 2 * HELD_OUT], dates[2 * HELD_OUT :]
@@ -104,3 +117,5 @@ if __name__ == "__main__":
         print(f"{source:>{LONGEST_SOURCE}}  ->  {answer}")
     right = sum(answer == target for (_, target), answer in zip(pairs, answers, strict=True))
     print(f"\n{name} dates exactly right: {right:,} / {len(pairs):,} ({right / len(pairs):.2%})")
+    if flags.picture:
+        save_attention(model, pairs[0][0], flags.picture)

@@ -12,8 +12,9 @@ from minidl.support.extras import require
 require("matplotlib", "matplotlib")
 
 from minidl.plot.boundary import decision_boundary  # noqa: E402
+from minidl.plot.heads import attention  # noqa: E402
 from minidl.plot.learning import curves  # noqa: E402
 from minidl.plot.mistakes import confusion_matrix, worst_mistakes  # noqa: E402
 from minidl.plot.weights import first_layer_weights  # noqa: E402
 
-__all__ = ["confusion_matrix", "curves", "decision_boundary", "first_layer_weights", "worst_mistakes"]
+__all__ = ["attention", "confusion_matrix", "curves", "decision_boundary", "first_layer_weights", "worst_mistakes"]

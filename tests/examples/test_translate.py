@@ -67,3 +67,16 @@ def test_is_compiled_and_resumes_and_agrees_with_numpy(example, model, backend, 
 def test_translates_days_that_it_has_never_seen(backend):
     output = subprocess.check_output([sys.executable, "-W", "error", EXAMPLE], text=True)
     assert float(re.search(r"Test dates exactly right: .* / 2,000 \((.*)%\)", output)[1]) >= 99
+
+
+def test_the_picture_has_the_answer_down_its_side_and_the_source_along_it(example, model, tmp_path, monkeypatch):
+    plt = pytest.importorskip("matplotlib.pyplot")
+    monkeypatch.setenv("MINIDL_BACKEND", "numpy")
+    model.fit(*example.examples(PAIRS[:1]), epochs=60, verbose=False)
+    example.save_attention(model, PAIRS[0][0], tmp_path / "new/attention.png")
+    axes = plt.gcf().axes[0]
+    assert (
+        tuple("".join(text.get_text() for text in axis.get_ticklabels()) for axis in (axes.xaxis, axes.yaxis))
+        == PAIRS[0]
+    )
+    assert (tmp_path / "new/attention.png").is_file()
