@@ -2,6 +2,7 @@ site_name: minidl
 site_description: A deep-learning framework on NumPy whose mathematics you can read in an afternoon.
 exclude_docs: |
   /extensions/
+  /playground/fetch.py
   __pycache__/
 extra:
   # Neither MkDocs nor Zensical looks for Markdown extensions in the project's own folder.
@@ -11,6 +12,8 @@ watch: [minidl]
 
 nav:
   - Five-minute tour: index.md
+  - Playground: playground.md
+  - Examples: examples.md
   - Learn:
       - Backpropagation: backpropagation.md
       - What fit does: fit.md

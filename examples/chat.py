@@ -163,9 +163,9 @@ if __name__ == "__main__":
     parser.add_argument("--system", default=SYSTEM, help="what the model is told first")
     parser.add_argument("--adapter", type=Path, metavar="FILE", help="LoRA's weights: written by --train, else read")
     parser.add_argument("--train", type=Path, metavar="FILE", help='a line of JSON for each conversation: "messages"')
-    parser.add_argument("--rank", type=positive, default=8)
-    parser.add_argument("--epochs", type=positive, default=3)
-    parser.add_argument("--lr", type=rate, default=0.002, help="the peak learning rate")
+    parser.add_argument("--rank", type=positive, default=8, help="of LoRA's matrices: %(default)s")
+    parser.add_argument("--epochs", type=positive, default=3, help="of one conversation at a time: %(default)s")
+    parser.add_argument("--lr", type=rate, default=0.002, help="the peak learning rate: %(default)s")
     flags = parser.parse_args()
     if flags.train and not (flags.adapter and flags.adapter.parent.is_dir() and not flags.adapter.exists()):
         parser.error("--train needs --adapter, with the name of a new file in a folder that exists")

@@ -3,6 +3,9 @@
     pip install mpi4py mpich
     mpiexec -n 2 python -m mpi4py examples/data_parallel.py
 
+With a cluster's own MPI, install mpi4py alone. `-m mpi4py` stops all the ranks if one raises an error, and
+OMP_NUM_THREADS is the number of cores for each.
+
 Every rank holds the same weights and makes the same update, so the result is one process's, to rounding.
 """
 

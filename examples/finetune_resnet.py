@@ -5,6 +5,10 @@ trains on the one part and scores on the other.
 
 The saved model and the ONNX file take (n, height, width, 3) RGB pixels from 0 to 255, and give each class's
 probability. The classes' names, in that order, go into a JSON file beside them and into the ONNX file's metadata.
+Prepare a new picture for them with `read_picture`.
+
+Linked folders, pictures with no extension, and float or 32-bit TIFFs are read. Other files, such as HEIC, are counted
+and left out.
 """
 
 import argparse

@@ -46,9 +46,11 @@ def show(prompt: str, pieces: Iterable[str]) -> None:
 
 def parser_for_writing(description: str | None, length: int, temperature: float = 0.8) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--length", type=positive, default=length, help="how many tokens to write")
-    parser.add_argument("--temperature", type=non_negative, default=temperature, help="0 takes the likeliest token")
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--length", type=positive, default=length, help="the most tokens to write: %(default)s")
+    parser.add_argument(
+        "--temperature", type=non_negative, default=temperature, help="%(default)s; 0 takes the likeliest token"
+    )
+    parser.add_argument("--seed", type=int, default=1, help="drives the draws, and the training")
     return parser
 
 

@@ -106,6 +106,12 @@ def test_the_manual_names_only_files_that_exist_and_every_room():
     assert loose | {f"{path.parent.name}/" for path in package.glob("*/__init__.py")} <= named
 
 
+def test_the_gallery_has_a_command_for_every_example():
+    programs = {file.name for file in ROOT.glob("examples/*.py") if "__main__" in file.read_text(encoding="utf-8")}
+    gallery = (ROOT / "docs/examples.md").read_text(encoding="utf-8")
+    assert set(re.findall(r"^\$ .*examples/(\w+\.py)", gallery, re.MULTILINE)) == programs
+
+
 def test_an_excerpt_is_headed_by_the_file_that_it_is_from():
     text = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/*.md"))
     excerpts = re.findall(r'(.*)\n--8<-- "(.*):', text)
