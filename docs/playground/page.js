@@ -16,6 +16,7 @@ const pad = new Pad($("pad"), readDigit);
 let worker, state, ticket, deadline;
 let points = {};
 let hasModel = false;
+let unprinted = "";
 
 function recall() {
   try {
@@ -56,7 +57,7 @@ const onMessage = {
     enter("ready", "Ready");
   },
   printed({ text }) {
-    if (!unprinted) requestAnimationFrame(print);
+    if (!unprinted) requestAnimationFrame(showPrinted);
     unprinted += text;
   },
   figures({ curves, progress }) {
@@ -77,7 +78,7 @@ const onMessage = {
     readDigit();
   },
   reading({ chances }) {
-    if (!pad.strokes.length || state !== "ready") return;
+    if (!hasModel || !pad.strokes.length) return; // it was asked for before a Run or a Clear
     drawChances($("chances"), chances);
     const best = chances.indexOf(Math.max(...chances));
     $("reading").textContent = chances.length === 10 ? `It reads ${best}` : "It needs ten outputs";
@@ -85,8 +86,7 @@ const onMessage = {
 };
 
 // Text is laid out once a frame, however many lines arrive.
-let unprinted = "";
-function print() {
+function showPrinted() {
   $("printed").append(unprinted);
   $("printed").scrollTop = $("printed").scrollHeight;
   unprinted = "";

@@ -5,8 +5,10 @@ import minidl as md
 from playground import data, watch
 
 (x, y), held_out = data
+classes = y.max() + 1
 
-class Wave(md.Layer):  # a layer of your own
+# Try Wave() among the layers.
+class Wave(md.Layer):
     def forward(self, x, ctx):
         return np.sin(3 * x)
 `;
@@ -15,7 +17,7 @@ const plane = `${opening}
 model = md.Sequential([
     md.Dense(16), md.Tanh(),
     md.Dense(16), md.Tanh(),
-    md.Dense(y.max() + 1), md.Softmax(),
+    md.Dense(classes), md.Softmax(),
 ], seed=0)
 
 model.fit(
@@ -31,7 +33,7 @@ const digits = `${opening}
 model = md.Sequential([
     md.Flatten(),
     md.Dense(64), md.ReLU(),
-    md.Dense(10), md.Softmax(),
+    md.Dense(classes), md.Softmax(),
 ], seed=0)
 
 model.fit(

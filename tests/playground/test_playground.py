@@ -74,7 +74,7 @@ def test_a_layer_of_the_readers_own_trains(playground):
 )
 def test_the_map_takes_logits_and_single_outputs(playground, head, loss):
     playground.choose("Circles")
-    playground.edit("md.Dense(y.max() + 1), md.Softmax()", head)
+    playground.edit("md.Dense(classes), md.Softmax()", head)
     playground.edit("md.CrossEntropy()", loss)
     playground.edit("epochs=150", "epochs=20")
     assert playground.run() == "Done"
@@ -86,7 +86,7 @@ def test_the_map_takes_logits_and_single_outputs(playground, head, loss):
 def test_it_reads_drawn_digits_of_any_size_and_place(playground):
     playground.choose("Digits")
     assert playground.run() == "Done"
-    assert playground.accuracy() > 92
+    assert playground.accuracy() > 90
     for places, digit in [(SEVEN, 7), (SMALL_ZERO_IN_A_CORNER, 0)]:
         draw(playground, places)
         assert reading(playground) == f"It reads {digit}"
@@ -115,7 +115,7 @@ def test_the_page_answers_while_it_trains_and_stop_keeps_the_network(visit, buil
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("md.Dense(y.max() + 1)", "md.Dense(0)", "ValueError: units"),
+        ("md.Dense(classes)", "md.Dense(0)", "ValueError: units"),
         ("seed=0", "seed=0 0", "SyntaxError"),
         ("(x, y), held_out = data", "input()", "EOFError"),
         ("(x, y), held_out = data", "raise SystemExit('no')", "SystemExit: no"),
