@@ -212,6 +212,15 @@ class _Noting(_Listener):
         entries.append((name, noted, _mapped(_copied, options), _mapped(lambda each: each, result)))
         return result
 
+    def record_loop(self, step: Callable[..., Any], state: list[Any], sequences: Any, reverse: bool) -> Any:
+        if not self.depth:  # a user's code is listed step by step, since it need not do the same at each
+            return None
+
+        def on_symbols(*given: Any) -> Any:
+            return self.unwrapped(step(*self.wrapped(given)))
+
+        return self.wrapped(self.inner.record_loop(on_symbols, *self.unwrapped((state, sequences)), reverse))
+
     def wrapped(self, value: Any) -> Any:
         return _mapped(self._spy_on, value)
 

@@ -13,7 +13,7 @@ from minidl.engine.asking import Code, Listing, may_end
 from minidl.engine.chunks import Draws, Results
 from minidl.engine.data import Arrays, Data
 from minidl.engine.plan import Plan, is_users
-from minidl.fast import PerStep, Tape, TraceError, gather
+from minidl.fast import Loop, PerStep, Tape, TraceError, gather
 from minidl.layers import Context, Layer, Parameter
 from minidl.layers.calls import real_steps_in
 from minidl.layers.containers import Chain, Path
@@ -21,7 +21,7 @@ from minidl.layers.scopes import Pass, current
 from minidl.losses.objective import Objective, Pursuit
 from minidl.optimizers import Optimizer
 from minidl.optimizers.packing import Layout, Pack
-from minidl.support import Shape, leaving_no_trace, overrides
+from minidl.support import Shape, leaving_no_trace, overrides, trees
 
 AHEAD_VALUES = 2_000_000  # the most that is converted or drawn ahead of the steps that use it
 AHEAD_STEPS = 64
@@ -58,6 +58,9 @@ class _OnTape(Pass):
         if parameter not in self.symbols:
             self.symbols[parameter] = self.tape.existing(parameter.stored)
         return self.symbols[parameter]
+
+    def record_loop(self, step: Callable[..., Any], state: list[Any], sequences: Any, reverse: bool) -> Any:
+        return Loop(self.tape, len(trees.first(sequences)), reverse).record(step, state, sequences)
 
 
 class _Sealed(Chain):

@@ -5,8 +5,9 @@ shortens that and encodes it, and `kernels` replays it. Each of the three folder
 """
 
 from minidl.fast.immediate import run_primitive
+from minidl.fast.repeating import Loop
 from minidl.fast.tape import Tape
 from minidl.fast.trace.primitives import gather
 from minidl.fast.trace.symbols import PerStep, Symbol, TraceError
 
-__all__ = ["PerStep", "Symbol", "Tape", "TraceError", "gather", "run_primitive"]
+__all__ = ["Loop", "PerStep", "Symbol", "Tape", "TraceError", "gather", "run_primitive"]

@@ -212,15 +212,14 @@ class Tape:
         written = {buffer for call in self.calls for buffer in call.written()}
         self._needs = Needs([(each.dtype, each.size, each in written) for each in self._given], self._picks)
         self._pack, self._still = struct.Struct(f"{2 * len(self._given) + 2}q").pack, [0] * len(self._given)
-        final = merge_formulas(shortened(self.calls))
+        final, frame = encoding.spelled_out(merge_formulas(shortened(self.calls)), FIRST_ARRAY + len(self._given))
         stages = encoding.in_stages(final)
         self._bases_at, self._arena_bytes = encoding.place_buffers(stages)
         self._included = {call.kernel for call in final if isinstance(call, Inclusion)}
-        frame = FIRST_ARRAY + len(self._given)
         self._slot_count: int = frame + max((other._slot_count for other in self._included), default=0)
         self.code = encoding.encoded(stages, frame, self._keep)
-        self._cycles = sum(call.cycles for call in final)
-        self._sharing = Sharing(sum(call.cycles for stage in stages if encoding.parts_of(stage) != 1 for call in stage))
+        self._cycles = encoding.total_cycles(final)
+        self._sharing = Sharing(sum(encoding.total_cycles(stage) for stage in stages if encoding.parts_of(stage) != 1))
         self._replay, self._start = machine.replay(), (self.code.ctypes.data, len(self.code))
         del self.calls, self._kept, self._numbers, self._existing
         if os.environ.get("MINIDL_SHOW_TAPES") == "1":

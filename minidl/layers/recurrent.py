@@ -8,18 +8,19 @@ import numpy as np
 from minidl import ops
 from minidl.initializers import Initializer, checked
 from minidl.layers.context import Context
+from minidl.layers.looping import State, scan, stacked
 from minidl.layers.parameter import Parameter
 from minidl.layers.steps import AlongSteps, without_padding
 from minidl.ops import sigmoid
 from minidl.support import Shape, flag, real, whole
 from minidl.support.trees import Tree, is_tree
 
-#: What one step hands to the next: arrays of shape `(n, units)`, of which the first is the output, $h$.
-State = list[Any]
-
 
 class Recurrent(AlongSteps):
-    """The loop through time. A subclass says what one step makes of $x_t W + b$, $h_{t-1} U$ and the state."""
+    """The loop through time. A subclass says what one step makes of $x_t W + b$, $h_{t-1} U$ and the state.
+
+    The state is a list of arrays of shape `(n, units)`, of which the first is the output, $h$.
+    """
 
     fixed_once_built = ("units",)
     #: How many blocks of `units` columns the weights have, and how many arrays the state has.
@@ -62,22 +63,21 @@ class Recurrent(AlongSteps):
         n, steps, features = x.shape
         ctx.x = x.swapaxes(0, 1).reshape(-1, features)  # time first, so that the rows of a step lie together
         from_x = (ops.matmul(ctx.x, self.weights.value) + self.input_bias()).reshape(steps, n, -1)
-        real, ctx.saved, ctx.was_given_state, outputs = ctx.real_steps, {}, bool(given), {}
+        ctx.real = None if ctx.real_steps is None else ctx.real_steps.swapaxes(0, 1)
+        ctx.was_given_state, recurrent_weights = bool(given), self.recurrent_weights.value
         state = given or [np.zeros_like(from_x, shape=(n, self.units))] * self.states
         if ctx.room and ctx.state:  # in `advance`, go on from the last piece
             state = [ctx.state[f"state {i}"] for i in range(self.states)]
-        for t in self.times(steps):
-            new, saved = self.step(from_x[t], state[0] @ self.recurrent_weights.value, state)
-            if ctx.needs_backward:
-                ctx.saved[t] = state[0], saved
-            state = _if_real(real, t, new, state)
-            if self.return_sequences:
-                outputs[t] = state[0]
+
+        def step(old: State, from_x: np.ndarray, real: np.ndarray | None) -> tuple[State, Any]:
+            new, saved = self.step(from_x, old[0] @ recurrent_weights, old)
+            new = _if_real(real, new, old)
+            return new, (new[0], old[0], saved) if ctx.needs_backward else (new[0],)
+
+        state, (outputs, *ctx.kept) = scan(step, state, from_x, ctx.real, reverse=self.reverse)
         if ctx.room:
             ctx.state.update({f"state {i}": each for i, each in enumerate(state)})
-        y = state[0]
-        if self.return_sequences:
-            y = without_padding(np.stack([outputs[t] for t in range(steps)], axis=1), real)
+        y = without_padding(stacked(outputs, axis=1), ctx.real_steps) if self.return_sequences else state[0]
         return (y, *state) if self.return_state else y
 
     # --8<-- [end:forward]
@@ -85,31 +85,33 @@ class Recurrent(AlongSteps):
     # --8<-- [start:backward]
     def backward(self, grad: Tree, ctx: Context) -> Tree:
         grad, *last_grads = grad if self.return_state else [grad]
-        n, steps, real = len(grad), len(ctx.saved), ctx.real_steps
-        zeros = [np.zeros_like(grad, shape=(n, self.units))] * self.states
+        zeros = [np.zeros_like(grad, shape=(len(grad), self.units))] * self.states
         if self.return_sequences:
-            grad, grads = without_padding(grad, real), last_grads or zeros
+            from_above, grads = without_padding(grad, ctx.real_steps).swapaxes(0, 1), last_grads or zeros
         else:
-            grads = [grad + last_grads[0], *last_grads[1:]] if last_grads else [grad, *zeros[1:]]
-        back, x_parts, h_parts = self.recurrent_weights.value.T.copy(), {}, {}
-        for t in reversed(self.times(steps)):
-            if self.return_sequences:  # h went to the next layer as well as to the next step
-                grads = [grads[0] + grad[:, t], *grads[1:]]
-            x_parts[t], h_parts[t], old = self.step_backward(_if_real(real, t, grads, zeros), ctx.saved[t][1])
-            grads = _if_real(real, t, [old[0] + h_parts[t] @ back, *old[1:]], grads)
-            if t % 8 == 7:
-                grads = [_without_specks(each) for each in grads]
+            from_above, grads = None, [grad + last_grads[0], *last_grads[1:]] if last_grads else [grad, *zeros[1:]]
+        (earlier, saved), back = ctx.kept, self.recurrent_weights.value.T.copy()
+
+        def step_back(grads: State, saved: Any, from_above: Any, real: Any) -> tuple[State, Any]:
+            if from_above is not None:  # h went to the next layer as well as to the next step
+                grads = [grads[0] + from_above, *grads[1:]]
+            x_part, h_part, old = self.step_backward(_if_real(real, grads, zeros), saved)
+            grads = _if_real(real, [old[0] + h_part @ back, *old[1:]], grads)
+            return grads, (x_part,) if h_part is x_part else (x_part, h_part)
+
+        grads, parts = scan(
+            step_back, grads, saved, from_above, ctx.real, reverse=not self.reverse, tidy=_without_specks
+        )
 
         # Every step used the same weights, so their gradients are sums over time: one product each.
-        from_x_grad = np.concatenate([x_parts[t] for t in range(steps)])
-        from_h_grad = from_x_grad if h_parts[0] is x_parts[0] else np.concatenate([h_parts[t] for t in range(steps)])
+        as_rows = [stacked(each).reshape(len(ctx.x), -1) for each in (earlier, *parts)]
+        earlier, from_x_grad, from_h_grad = as_rows[0], as_rows[1], as_rows[-1]
         self.weights.grad += ops.matmul(ctx.x.T, from_x_grad)
-        earlier = np.concatenate([ctx.saved[t][0] for t in range(steps)])
         self.recurrent_weights.grad += ops.matmul(earlier.T, from_h_grad)
         self.bias.grad += self.bias_grad(from_x_grad, from_h_grad)
         if not ctx.needs_input_grad:
             return grad
-        x_grad = ops.matmul(from_x_grad, self.weights.value.T).reshape(steps, n, -1).swapaxes(0, 1)
+        x_grad = ops.matmul(from_x_grad, self.weights.value.T).reshape(-1, len(grad), ctx.x.shape[1]).swapaxes(0, 1)
         return (x_grad, *grads) if ctx.was_given_state else x_grad
 
     # --8<-- [end:backward]
@@ -121,10 +123,6 @@ class Recurrent(AlongSteps):
     def step_backward(self, grads: State, saved: Any) -> tuple[np.ndarray, np.ndarray, State]:
         """Given the gradients of the next state, those of `step`'s three arguments."""
         raise NotImplementedError
-
-    def times(self, steps: int) -> range:
-        """The steps in the order in which they are read."""
-        return range(steps)[:: -1 if self.reverse else 1]
 
     def split(self, x: np.ndarray) -> list[np.ndarray]:
         """The blocks of `units` columns."""
@@ -173,11 +171,11 @@ class Recurrent(AlongSteps):
         return input_shape[0]
 
 
-def _if_real(real_steps: np.ndarray | None, t: int, these: State, others: State) -> State:
-    """`these` for the rows in which step `t` is real, and `others` where it is padding."""
-    if real_steps is None:
+def _if_real(real: np.ndarray | None, these: State, others: State) -> State:
+    """`these` for the rows in which the step is real, and `others` where it is padding."""
+    if real is None:
         return these
-    return [np.where(real_steps[:, t], this, other) for this, other in zip(these, others, strict=True)]
+    return [np.where(real, this, other) for this, other in zip(these, others, strict=True)]
 
 
 def _without_specks(grad: np.ndarray) -> np.ndarray:

@@ -44,6 +44,9 @@ class Scope:
         """One of the two passes of a layer."""
         return layer_pass(layer, x, ctx)
 
+    def record_loop(self, step: Callable[..., Any], state: list[Any], sequences: Any, reverse: bool) -> Any:
+        """What `looping.scan` gives, if this scope can have it without taking each step; or else None."""
+
     def note_step_read(self) -> None:
         """Hear that the code has read an optimizer's count, and so may do something else at each step."""
 

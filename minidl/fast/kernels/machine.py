@@ -22,13 +22,9 @@ from minidl.fast.kernels.compiling import Int, Words, cases, compiled, emit_call
 from minidl.fast.kernels.pointers import at
 
 
-def enter(bases: Words, frame: Int, addresses: Words, count: Int, part: Int, parts: Int) -> None:
-    """Fill in the slots of a tape that is included in another. They begin at `frame`."""
-    for slot in range(count):
-        bases[frame + slot] = pointers.address(at(addresses, slot), bases)
-
-
-KERNELS: list[Any] = [elementwise.formula, elementwise.one_by_one, products.product, *moves.KERNELS, enter]
+KERNELS: list[Any] = [elementwise.formula, elementwise.one_by_one, products.product, *moves.KERNELS]
+#: In place of a kernel's number, for `_steer`.
+STEER = -1
 # The words of a call. A stage of 0 parts is one call that all threads share; otherwise each part is a lane.
 KERNEL, STAGE_END, PARTS, PART_END, FRAME, ARGUMENTS = range(6)
 # Slots hold the addresses that change between runs, threads or steps. Inputs and outputs come after these.
@@ -96,6 +92,19 @@ def _run_kernel(_: Any, number: Any, words: Any, bases: Any, part: Any, parts: A
     return types.void(types.int64, words, bases, types.int64, types.int64), emit
 
 
+@compiled
+def _steer(call: Words, bases: Words) -> Int:
+    """Set some slots, as an included tape or a loop begins. Says how many calls further on the next one is.
+
+    At the end of a loop, whose body is the last `back` calls, it moves them on instead. The first counts the turns.
+    """
+    first, words, count, back = call[ARGUMENTS], call[ARGUMENTS + 1], call[ARGUMENTS + 2], call[ARGUMENTS + 3]
+    bases, given = at(bases, call[FRAME]), pointers.words(words)
+    for i in range(count):
+        bases[first + i] = bases[first + i] + given[i] if back else pointers.address(at(given, i), bases)
+    return -back if back and bases[first] else 1
+
+
 @inlined
 def _run_part(tape: Words, first: Int, bases: Words, part: Int, threads: Int) -> None:
     """Run one part of the stage that begins with call number `first`."""
@@ -103,9 +112,14 @@ def _run_part(tape: Words, first: Int, bases: Words, part: Int, threads: Int) ->
     for _ in range(0 if is_shared else part):
         first = tape[first * CALL_WORDS + PART_END]
     mine, parts = (part, threads) if is_shared else (0, 1)
-    for index in range(first, tape[first * CALL_WORDS + PART_END]):
+    index, end = first, tape[first * CALL_WORDS + PART_END]
+    while index < end:
         call = at(tape, index * CALL_WORDS)
-        _run_kernel(call[KERNEL], at(call, ARGUMENTS), at(bases, call[FRAME]), mine, parts)
+        if call[KERNEL] == STEER:
+            index += _steer(call, bases)
+        else:
+            _run_kernel(call[KERNEL], at(call, ARGUMENTS), at(bases, call[FRAME]), mine, parts)
+            index += 1
 
 
 @compiled
@@ -130,7 +144,11 @@ def _replay_for(cache_key: str) -> Any:
                 bases[ARENA + i] = pointers.words(given[i] + DATA_FIELD)[0] + step * given[arrays + i]
             first = 0
             while first < calls:
-                parts = tape[first * CALL_WORDS + PARTS] or threads
+                call = at(tape, first * CALL_WORDS)
+                if call[KERNEL] == STEER and call[PARTS] == 0:  # a loop of shared calls: each thread has its own slots
+                    first += _steer(call, bases)
+                    continue
+                parts = call[PARTS] or threads
                 stage, due = stage + 1, due + parts
                 mine, looks = me, 0
                 while mine < parts or (threads > 1 and pointers.atomic_read(done) < due):
@@ -142,7 +160,7 @@ def _replay_for(cache_key: str) -> Any:
                         _run_part(tape, first, bases, part, threads)
                         if threads > 1:
                             pointers.atomic_increment(done)
-                first = tape[first * CALL_WORDS + STAGE_END]
+                first = call[STAGE_END]
 
     return replay
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from minidl.fast.passes.memory import Buffer, Place
@@ -19,6 +19,8 @@ class Call:
     lane: int | None
     places: dict[str, Place]
     numbers: dict[str, int]
+    #: How often it runs, within loops.
+    times: int = field(default=1, kw_only=True)
 
     def inputs(self) -> list[Place]:
         """The places other than `out`, which comes first."""
@@ -45,6 +47,15 @@ class Inclusion(Call):
 
     def inputs(self) -> list[Place]:
         return [*self.places.values()]
+
+
+@dataclass(slots=True)
+class Repetition(Inclusion):
+    """A loop. Its `body` reaches each of its first places through a stand-in, which moves by a stride at each turn."""
+
+    body: list[Call]
+    turns: int
+    strides: dict[Buffer, int]
 
 
 def writers(calls: list[Call]) -> dict[Buffer, list[int]]:

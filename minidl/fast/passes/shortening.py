@@ -113,7 +113,7 @@ def made_in_place(calls: list[Call]) -> list[Call]:
         for index in indices:
             home, part = calls[index].places.values()
             makers = written_by.get(part.buffer, [index])
-            is_final = makers[-1] < index and not any(type(calls[maker]) is Inclusion for maker in makers)
+            is_final = makers[-1] < index and not any(isinstance(calls[maker], Inclusion) for maker in makers)
             if is_final and part.buffer.slot == ARENA and part.is_whole() and part.buffer is not whole:
                 homes.setdefault(part.buffer, home)
     if not homes:
