@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from minidl.engine import backend
 from minidl.engine.eager import Eager
 from minidl.engine.plan import Plan, Task, is_users
+from minidl.engine.rounding import Rounding
 from minidl.layers import Layer, Parameter
 from minidl.layers.containers import Chain
 from minidl.layers.deriving import has_promised
@@ -62,6 +63,7 @@ class _Watch:
         self.has_promised = all(map(has_promised, layers))
         self.shapes: dict[Any, Shape] = {}
         self.is_causal = False
+        self.rounding: Rounding | None = None
 
     def _assigned(self) -> list[Any]:
         values = [*itertools.chain(*self.settings), *[books.is_thawed for books in self.books]]
@@ -143,6 +145,12 @@ class Executors:
         if watch is None or not watch.holds() or len(watch.shapes) >= MOST_KEPT:
             watch = self.layers = _Watch(model)
         return watch
+
+    def rounding(self, model: Chain) -> Rounding:
+        """What lets the model's recordings serve many lengths."""
+        watch = self.watch(model)
+        watch.rounding = watch.rounding or Rounding(model)
+        return watch.rounding
 
     def output_shape(self, model: Chain, input_shape: Shape) -> Shape:
         """The model's `output_shape`. For a user's layer it takes the shape that the layer last gave."""

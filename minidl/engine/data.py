@@ -52,6 +52,8 @@ class Data:
     seen: Seen | None = None
     #: False if only running the model can show whether its layers take rows of this shape.
     shape_is_checked: bool = True
+    #: How many steps the user's sequences have, if `rounding` has added more.
+    real_length: int | None = None
 
     def __len__(self) -> int:
         return len(next(iter(self.arrays.values())) if self.chosen is None else self.chosen)

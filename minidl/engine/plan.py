@@ -118,6 +118,7 @@ class Plan:
         if self.task.room:
             ctx._shared.carried = Carried(self.task.room, self.state_in(batch))
         ctx._shared.checked, ctx.needs_backward, ctx.needs_input_grad = (self.first_layer, x), False, False
+        ctx.real_steps = batch.get("real")
         x = forward_along(self.fixed, x, ctx)
         ctx.needs_backward = True
         return forward_along(self.learning, x, ctx)

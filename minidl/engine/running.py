@@ -3,13 +3,14 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from minidl.engine import chunks, hints, step
+from minidl.engine import backend, chunks, hints, rounding, step
 from minidl.engine.cache import Executor
 from minidl.engine.data import Arrays, Data
 from minidl.engine.plan import Plan, Task
@@ -61,8 +62,23 @@ def trainer_for(model: Sequential, data: Data, loss: Loss | None, **wants: bool)
     return executor
 
 
+def _rounded(model: Sequential, data: Data, loss: Loss | None, training: bool = False) -> rounding.Rounded | None:
+    """Sequences for the kernels may be better off at a length that they share with others."""
+    is_sequence = len(data.input_shape) == (1 if model.layers and model.layers[0].takes_indices else 2)
+    if not is_sequence or trees.is_tree(data.input_shape) or not backend.compiled(model.dtype):
+        return None
+    executors = model._minidl.executors
+    return executors.rounding(model).of(data, loss, training, functools.partial(executors.output_shape, model))
+
+
 def take_steps(model: Sequential, data: Data, batches: np.ndarray, where: str, **wants: bool) -> Arrays:
     """Take a step for each row of `batches`, or none if any fails. Gives the plan's results."""
+    if model.optimizer and model.optimizer.traceable and (rounded := _rounded(model, data, model.loss, training=True)):
+        return rounded.cut_back(_take_steps(model, rounded.data, batches, where, **wants))
+    return _take_steps(model, data, batches, where, **wants)
+
+
+def _take_steps(model: Sequential, data: Data, batches: np.ndarray, where: str, **wants: bool) -> Arrays:
     optimizer, executor = model.optimizer, trainer_for(model, data, model.loss, **wants)
     assert optimizer is not None
     if optimizer.pack(executor.plan.learners):
@@ -153,6 +169,9 @@ def infer(
     model: Sequential, data: Data, loss: Loss | None, batch_size: int | None, **wants: Any
 ) -> tuple[Plan, Arrays]:
     """A plan, and its results for the rows that count, in new arrays."""
+    if rounded := _rounded(model, data, loss):
+        executor = executor_for(model, rounded.data, loss, **wants)
+        return executor.plan, rounded.cut_back(executor.infer(rounded.data, batch_size))
     executor = executor_for(model, data, loss, **wants)
     plan = executor.plan
     if plan.rowwise or batch_size is not None or not _is_worth_splitting(model, plan, data):

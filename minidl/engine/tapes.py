@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from minidl.engine import step
+from minidl.engine import rounding, step
 from minidl.engine.asking import Code, Listing, may_end
 from minidl.engine.chunks import Draws, Results
 from minidl.engine.data import Arrays, Data
@@ -209,6 +209,7 @@ class StepTape:
         step.total_gradients(flats, shares, results.arrays.get("counted"))
         self._record_update(recorder, optimizer)
         self.results = {name: result.shape for name, result in results.arrays.items()}
+        self.draws = [draw.shape for draw in draws.made]
         *self.draw_starts, self.drawn = itertools.accumulate([0, *(draw.size for draw in draws.made)])
         tape.finish()
 
@@ -272,7 +273,10 @@ class StepTape:
             moving.append(batches.astype(np.int32) if is_readable else _in_turn(batches.shape))
         moving.append(data.shares(batches))
         if self.drawn:
-            draws = rng.random((count, self.drawn), np.float32)
+            if data.real_length:
+                draws = np.stack([rounding.draws(rng, self.draws, data.real_length) for _ in range(count)])
+            else:
+                draws = rng.random((count, self.drawn), np.float32)
             moving += [draws[:, start:] for start in self.draw_starts]
         moving += results
         if self.tape.per_step:

@@ -21,7 +21,6 @@ from minidl.fast.kernels import compiling, elementwise, moves, pointers, product
 from minidl.fast.kernels.compiling import Int, Words, cases, compiled, emit_call, inlined, intrinsic, numba_type
 from minidl.fast.kernels.pointers import at
 
-
 KERNELS: list[Any] = [elementwise.formula, elementwise.one_by_one, products.product, *moves.KERNELS]
 #: In place of a kernel's number, for `_steer`.
 STEER = -1

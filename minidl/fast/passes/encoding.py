@@ -33,7 +33,9 @@ def spelled_out(calls: list[Call], first: int) -> tuple[list[Call], int]:
             each.times *= call.turns
         # If any call of the body is shared, then so are these. They keep its arrays alive from end to end.
         cycles = SHARED_CALL + 1 if any(map(_is_shared, body)) else 0
-        start, finish = (Call(call, cycles, call.lane, call.places, {"first": first, "back": n}) for n in (0, len(body)))
+        start, finish = (
+            Call(call, cycles, call.lane, call.places, {"first": first, "back": n}) for n in (0, len(body))
+        )
         flat, end = [*flat, start, *body, finish], max(end, its_end)
     return flat, end
 
