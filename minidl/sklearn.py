@@ -187,7 +187,7 @@ class Classifier(ClassifierMixin, _Network):
 
     Every `fit` standardises the columns and trains a new model, with cross-entropy and `AdamW` on a
     `OneCycle` schedule. It computes in float32, which is faster, if `X` is float32, and otherwise in float64.
-    A SciPy sparse `X` gives the same model as a dense one, and is made dense only a batch at a time.
+    A SciPy sparse `X` gives the model that a dense one would, but for rounding, and is never made dense whole.
 
     Args:
         hidden: The sizes of the hidden `Dense` layers, each followed by `ReLU`.

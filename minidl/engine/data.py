@@ -69,6 +69,11 @@ class Data:
         return trees.mapped(lambda array: array.shape, self.x)
 
     @property
+    def filled(self) -> int:
+        """If the model takes `x` as `SparseRows.entries`, about how many a row has."""
+        return getattr(self.arrays.get("x"), "filled", 0)
+
+    @property
     def rows(self) -> np.ndarray:
         """The numbers of the rows that count."""
         return np.arange(len(self)) if self.chosen is None else self.chosen
@@ -121,6 +126,8 @@ class Data:
     def take(self, array: np.ndarray, rows: Rows) -> np.ndarray:
         """Some rows of one of `arrays` as a plain array, which is read-only if it is the user's memory."""
         if isinstance(array, SparseRows):
+            if array.filled:
+                return array.entries(rows, self.dtype)
             picked = array.dense(rows, array.dtype if self.centring else self.dtype)
         elif isinstance(rows, slice):
             picked = array[rows]
@@ -132,10 +139,18 @@ class Data:
             picked = (picked.reshape(-1, len(mean)) - mean).reshape(picked.shape)
         return np.ascontiguousarray(picked if picked.flags.aligned else picked.copy(), self.dtype)
 
+    def in_turn(self, batches: np.ndarray, chunks: list[slice]) -> tuple[Data, np.ndarray]:
+        """The rows of these batches, with `x` as the entries of each of their chunks, and the batches' new numbers."""
+        rows, numbers = batches.ravel(), np.arange(batches.size).reshape(batches.shape)
+        x = self.arrays["x"].entries(rows, self.dtype, numbers[:, [chunk.start for chunk in chunks]].ravel())
+        arrays = {name: x if name == "x" else self.take(array, rows) for name, array in self.arrays.items()}
+        weights = None if self.weights is None else self.weights[rows]
+        return dataclasses.replace(self, arrays=arrays, weights=weights, chosen=None), numbers
+
     def for_layers(self, rows: Rows = slice(None)) -> Tree:
         """Some rows of `x` for the layers themselves, of which the first may do its own narrowing."""
-        if self.centring:
-            return self.x[rows].astype(np.float64)
+        if self.centring or self.filled:
+            return self.x[rows].astype(np.float64 if self.centring else self.dtype)
         return trees.mapped(lambda array: self.take(array, rows), self.x)
 
     def weighed(self, unit: float | None = None) -> Data:

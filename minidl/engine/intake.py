@@ -14,6 +14,7 @@ from minidl.losses import Loss, Objective, weighting
 from minidl.losses.objective import Pursuit
 from minidl.losses.several import Several, members_of
 from minidl.support import overrides, trees, validation, whole
+from minidl.support.sparse import SparseRows
 from minidl.support.trees import Tree, is_several
 
 if TYPE_CHECKING:
@@ -122,6 +123,8 @@ def inputs(model: Sequential, x: Any, seen: Seen | None = None, needs_shape: boo
     x = data.arrays.get("x")
     if x is not None and x.dtype != model.dtype and not np.can_cast(x.dtype, model.dtype):
         data.centring = first if type(first := model.leading()) is Standardize else None
+    if isinstance(x, SparseRows) and type(next(model.in_turn(), None)) is Dense:
+        x.prefer_entries()
     return data
 
 

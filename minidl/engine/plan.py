@@ -7,6 +7,7 @@ import numpy as np
 
 from minidl.engine import rewrites
 from minidl.engine.data import Arrays
+from minidl.engine.filled import OnEntries
 from minidl.layers import Context, Layer, Parameter
 from minidl.layers.containers import Chain, forward_along
 from minidl.layers.context import Carried, is_frozen
@@ -28,6 +29,8 @@ class Task(NamedTuple):
     output_shape: Tree = ()
     #: Whether the rows come with the first layer's mean already taken off.
     centred: bool = False
+    #: If they come as the entries of sparse rows, about how many a row has.
+    filled: int = 0
     training: bool = False
     #: Whether gradients are wanted for every parameter, frozen or not, with no update to follow.
     all_gradients: bool = False
@@ -66,6 +69,8 @@ class Plan:
         else:
             layers = rewrites.rearranged(model, task.input_shape, task.centred)
         layers, self.head, self.loss = rewrites.join_head(layers, AsTheyAre() if self.objective else loss)
+        if task.filled:
+            layers[0] = OnEntries(next(model.in_turn()))  # type: ignore[arg-type]
         #: Each loss with its weight, by what follows the names of its arrays.
         self.losses = members_of(self.loss)
         first = next((i for i, layer in enumerate(layers) if self._may_learn(layer)), len(layers))
@@ -107,7 +112,10 @@ class Plan:
         if self.objective:
             model = (*self.fixed, *self.learning)[0].model  # type: ignore[attr-defined]
             return values_per_row(model.layers, model.input_shape)
-        return values_per_row([*self.fixed, *self.learning], self.task.input_shape)
+        layers, shape = [*self.fixed, *self.learning], self.task.input_shape
+        if self.task.filled:  # each entry takes a row of the weights, and then a multiple of that
+            shape = (2 * self.task.filled * layers[0].output_shape(shape)[0],)
+        return values_per_row(layers, shape)
 
     def forward(self, batch: Arrays, ctx: Context) -> Tree:
         """The outputs: logits, if the last activation was joined with the loss."""

@@ -46,7 +46,7 @@ class Replayed:
             batch = data.chunk(slice(count))  # as a server's requests are
             tape, missing = self.whole.get(count) or self._chunk_tape(step.infer, batch, (), {})
             if not isinstance(tape, str):
-                if not (tape.listings or self.plan.loss):
+                if not (tape.listings or self.plan.loss or data.filled):
                     self.whole[count] = tape, missing
                 if not _has_refused(results := tape.run(None, batch, (), missing)):
                     return results
@@ -60,13 +60,17 @@ class Replayed:
         optimizer: Optimizer | None,
         rng: np.random.Generator,
     ) -> Arrays:
-        tape = self._step_tape(optimizer, data, batches.shape[1]) if optimizer and optimizer.traceable else None
+        tape, whole = None, (data, batches)
+        if optimizer and optimizer.traceable:
+            if data.filled:
+                whole = data.in_turn(batches, self.eager.cutter.chunks(batches.shape[1], is_replayed=True))
+            tape = self._step_tape(optimizer, whole[0], batches.shape[1])
         if not (optimizer and isinstance(tape, StepTape)):
             results = self.eager.train(data, batches, layouts, optimizer, rng, self._by_chunks(step.learn, layouts))
             self._fell_back(tape)
             return results
         if len(batches) == 1 or not _reads_steps(tape):
-            return tape.run(data, batches, optimizer, rng)
+            return tape.run(*whole, optimizer, rng)
         steps = [self.train(data, rows[None], layouts, optimizer, rng) for rows in batches]
         return {name: np.concatenate([each[name] for each in steps]) for name in steps[0]}
 
@@ -91,7 +95,7 @@ class Replayed:
     ) -> tuple[ChunkTape | str, int]:
         """A recording, and how many more rows it has than the batch."""
         shapes, missing = shapes_of(batch), 0
-        if (rows := shapes[0][1][0]) > 8 and work is step.infer and self.plan.rowwise:
+        if (rows := shapes[0][1][0]) > 8 and work is step.infer and self.plan.rowwise and not self.plan.task.filled:
             missing = -rows % (1 << rows.bit_length() - 3)  # three significant bits, so that a server meets few sizes
             shapes = tuple((name, (rows + missing, *shape[1:])) for name, shape in shapes)
         key = (shapes, *[layout.parameters for layout in layouts]) if layouts else shapes

@@ -49,7 +49,7 @@ class DivergenceError(ValueError, ArithmeticError):
 
 def executor_for(model: Sequential, data: Data, loss: Loss | None = None, **wants: Any) -> Executor:
     """What runs the layers, and perhaps a loss, on rows like these. `wants` are fields of a `Task`."""
-    task = Task(data.input_shape, data.output_shape, data.centring is not None, **wants)
+    task = Task(data.input_shape, data.output_shape, data.centring is not None, data.filled, **wants)
     return model._minidl.executors.get(model, task, loss, data.columns)
 
 
@@ -193,7 +193,13 @@ def infer(
 
 
 def _is_worth_splitting(model: Sequential, plan: Plan, data: Data) -> bool:
-    if len(data) < 16 or plan.objective or isinstance(plan.loss, Several) or any(each._pads for each in model.walk()):
+    if (
+        len(data) < 16
+        or data.filled
+        or plan.objective
+        or isinstance(plan.loss, Several)
+        or any(each._pads for each in model.walk())
+    ):
         return False  # which steps are padding would be lost between the parts
     with current.set(Recalling()):
         growth = values_per_row(model.layers, model.input_shape) / trees.size(model.input_shape)
