@@ -38,7 +38,6 @@ class Eager:
     def __init__(self, plan: Plan, is_compiled: bool = False) -> None:
         keep_freed_memory()
         self.plan, self.obstacle, self.cutter = plan, plan.obstacle, Cutter(plan, is_compiled)
-        self.largest = max((parameter.stored.size for parameter in plan.state), default=0)
 
     @np.errstate()  # which puts the buffer's size back
     def infer(self, data: Data, batch_size: int | None = None, work: step.Work = step.infer) -> Arrays:
@@ -47,8 +46,7 @@ class Eager:
         plan, count = self.plan, len(data)
         chunks = self.cutter.chunks(count) if batch_size is None else slices(count, whole("batch_size", batch_size))
         if len(chunks) == 1:
-            # BLAS is held to one thread as it would be for many chunks, since it rounds differently on more.
-            with threads.blas_threads_for(0 if plan.rowwise else count * self.largest), Pass({}):
+            with threads.single_threaded_blas, Pass({}):
                 found = work(plan, Context(rng=0), data.chunk(chunks[0]))
                 return {name: np.array(array, order="C") for name, array in found.items()}
         results, draws = Results(count), Draws(Context(rng=0).uniform, count)
@@ -61,7 +59,7 @@ class Eager:
         if plan.rowwise:
             threads.in_parallel(infer_chunk, len(chunks))
         else:
-            with threads.blas_threads_for(chunks[0].stop * self.largest):
+            with threads.single_threaded_blas:
                 for index in range(len(chunks)):
                     infer_chunk(index)
         return results.arrays
@@ -84,7 +82,7 @@ class Eager:
         plan, size, results = self.plan, batches.shape[1], Results(batches.size)
         lanes = {Lane(layouts, number): chunks for number, chunks in enumerate(dealt(self.cutter.chunks(size)))}
         (first_lane, *other_lanes), flats = lanes, [lane.flats for lane in lanes]
-        with threads.blas_threads_for(0 if other_lanes else size * self.largest):
+        with threads.single_threaded_blas:
             # --8<-- [start:steps]
             for number, (rows, shares) in enumerate(zip(batches, data.shares(batches), strict=True)):
                 if other_lanes:

@@ -25,7 +25,7 @@ from minidl.losses import Loss
 from minidl.losses.several import Several
 from minidl.optimizers.packing import Layout, Pack
 from minidl.support import is_ours, leaving_no_trace, trees
-from minidl.support.threads import blas_threads_for
+from minidl.support.threads import single_threaded_blas
 from minidl.support.trees import Tree
 from minidl.support.validation import all_finite
 
@@ -73,14 +73,11 @@ def _rounded(model: Sequential, data: Data, loss: Loss | None, training: bool = 
 
 def take_steps(model: Sequential, data: Data, batches: np.ndarray, where: str, **wants: bool) -> Arrays:
     """Take a step for each row of `batches`, or none if any fails. Gives the plan's results."""
-    if model.optimizer and model.optimizer.traceable and (rounded := _rounded(model, data, model.loss, training=True)):
-        return rounded.cut_back(_take_steps(model, rounded.data, batches, where, **wants))
-    return _take_steps(model, data, batches, where, **wants)
-
-
-def _take_steps(model: Sequential, data: Data, batches: np.ndarray, where: str, **wants: bool) -> Arrays:
-    optimizer, executor = model.optimizer, trainer_for(model, data, model.loss, **wants)
+    optimizer = model.optimizer
     assert optimizer is not None
+    if rounded := optimizer.traceable and _rounded(model, data, model.loss, training=True):
+        data = rounded.data
+    executor = trainer_for(model, data, model.loss, **wants)
     if optimizer.pack(executor.plan.learners):
         executor = trainer_for(model, data, model.loss, **wants)  # packing moved the weights
     plan, packs = executor.plan, optimizer._minidl.packs
@@ -96,7 +93,7 @@ def _take_steps(model: Sequential, data: Data, batches: np.ndarray, where: str, 
         loose = [results["losses"], *[each.stored for each in plan.statistics]]
         is_refused = "refused" in results and results["refused"].any()
         if all(map(all_finite, loose)) and all(map(Pack.is_finite, packs)) and not is_refused:
-            return results
+            return rounded.cut_back(results) if rounded else results
     except BaseException as error:
         before.restore(model)
         model.zero_grad()
@@ -219,8 +216,7 @@ def _part(model: Sequential, layers: list[Layer], task: Task, loss: Loss | None 
 def open_forward(model: Sequential, data: Data, ctx: Context) -> Tree:
     """The forward pass of a user's own loop."""
     ctx.forward_passes, ctx.real_steps = ctx.forward_passes + 1, None
-    ctx.largest_product = len(data) * max((np.size(each.stored) for each in model.state()), default=0)
-    with blas_threads_for(ctx.largest_product), hints.checking_shape(model, data):
+    with single_threaded_blas, hints.checking_shape(model, data):
         return Chain.forward(model, data.for_layers(), ctx)
 
 
@@ -234,7 +230,7 @@ def open_backward(model: Sequential, grad: np.ndarray, ctx: Context) -> Tree:
     ctx.forward_passes = 0
     model._unsaturate(ctx)
     scales, outer = model.note_scales(), current.get()
-    with blas_threads_for(getattr(ctx, "largest_product", 0)), current.set(_OpenLoop(outer, scales)):
+    with single_threaded_blas, current.set(_OpenLoop(outer, scales)):
         return Chain.backward(model, grad if trees.is_tree(grad) else without_padding(grad, ctx.real_steps), ctx)
 
 

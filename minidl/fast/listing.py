@@ -30,8 +30,8 @@ class Listing:
     def call(self, row: list[int]) -> list[str]:
         if row[machine.KERNEL] == machine.STEER:
             first, _, count, back = row[machine.ARGUMENTS :][:4]
-            arrays = f"array{first - machine.FIRST_ARRAY} to array{first + count - 1 - machine.FIRST_ARRAY}"
-            return [f"repeat the last {back} calls, moving {arrays}" if back else f"enter, setting {arrays}"]
+            slots = f"array{first - machine.FIRST_ARRAY} to array{first + count - 1 - machine.FIRST_ARRAY}"
+            return [f"repeat the last {back} calls, moving {slots}" if back else f"enter, setting {slots}"]
         kernel = machine.KERNELS[row[machine.KERNEL]]
         kinds = machine.parameters(kernel)
         words = dict(zip(kinds, row[machine.ARGUMENTS :], strict=False))

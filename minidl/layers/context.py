@@ -87,8 +87,8 @@ class Context:
     #: The call of a derived `backward`, and the id of the layer.
     _call: Any = None
     _made_for: int | None = None
-    #: In an objective, its model. A layer with other weights than that one's is foreign, and runs as in `predict`.
-    _pursued: Any = None
+    #: In an objective, what runs it. A layer with other weights than its model's is foreign, and runs as in `predict`.
+    _pursuit: Any = None
     is_foreign = False
 
     def __init__(
@@ -188,8 +188,7 @@ class Context:
         child.needs_backward, child.real_steps, child.is_nested = self.needs_backward, self.real_steps, True
         child.losses, child._shared, child._children = self._shared.losses, self._shared, {}
         child._made_for, child.follows_learning = id(layer), current.get().has_begun
-        model = self._pursued
-        if self.is_foreign or (model is not None and layer is not model and not {*layer.state()} <= {*model.state()}):
+        if self.is_foreign or (self._pursuit is not None and self._pursuit.is_foreign(layer)):
             child.training, child.is_foreign = False, True
         return child
 

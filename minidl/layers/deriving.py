@@ -137,7 +137,7 @@ def run_derived(forward: LayerPass, layer: Any, x: Array, ctx: Context, wants_gr
         x = x if x.dtype.kind == "f" or layer.takes_indices else x.astype(layer.dtype or float)
     given = real_steps_in(x, ctx)
     # Where sequences may be padded differently, the tape also shows which of them an array was computed from.
-    follows_padding = (trees.is_tree(x) and any(each is not None for each in given)) or _holds_padding(layer)
+    follows_padding = (wants_gradient or not ctx.needs_backward) and _may_differ_in_padding(layer, x, given)
     call = Call(layer, len(trees.first(x)), current.get(), Tape() if ctx.needs_backward or follows_padding else None)
     ctx._call = call if ctx.needs_backward else None
     has_box = wants_gradient and ((ctx.needs_backward and call.has_begun) or (follows_padding and trees.is_tree(x)))
@@ -146,6 +146,10 @@ def run_derived(forward: LayerPass, layer: Any, x: Array, ctx: Context, wants_gr
     if all(hasattr(each, "ndim") for each in trees.leaves(y)):
         call.hand_on_real_steps(y, plain, ctx, ctx)
     return plain
+
+
+def _may_differ_in_padding(layer: Any, x: Array, real_steps: list[Any]) -> bool:
+    return (trees.is_tree(x) and any(each is not None for each in real_steps)) or _holds_padding(layer)
 
 
 def _holds_padding(layer: Any) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from minidl.layers import Context, Layer, deriving
+from minidl.layers import Context, Layer, Parameter, deriving
 from minidl.losses.base import Loss
 from minidl.support import leaving_no_trace, trees
 
@@ -43,6 +43,7 @@ class Pursuit(Layer):
     def __init__(self, objective: Objective, model: Any) -> None:
         self.objective, self.model, self.dtype = objective, model, model.dtype
         self.rowwise, self.traceable = objective.rowwise, objective.traceable
+        self.own_weights = frozenset(model.state())
 
     def forward(self, x: Any, ctx: Context) -> np.ndarray:
         def rows(arrays: Any) -> Any:
@@ -55,8 +56,13 @@ class Pursuit(Layer):
                 )
             return found
 
-        ctx._pursued = self.model
+        ctx._pursuit = self
         return deriving.run_derived(rows, self, x, ctx, wants_gradient=False)
+
+    def is_foreign(self, layer: Layer) -> bool:
+        """Whether it has weights that the model does not."""
+        parts = () if layer is self.model else layer.named_parts()
+        return any(isinstance(part, Parameter) and part not in self.own_weights for _, part in parts)
 
     def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
         return ctx._call.backward(ctx._call.y, grad, ctx.shares, wants_gradient=False)

@@ -1,6 +1,7 @@
 """An optimizer's private cache: many parameters as one flat array, so a step costs the same at any depth."""
 
 import itertools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -102,7 +103,8 @@ class Pack(Layout):
     def is_finite(self) -> bool:
         """Whether the weights and the memories are."""
         weights, state = self._lasting
-        return all(_sweep(all_finite, weights) + _sweep(all_finite, state))
+        with np.errstate(all="ignore"):
+            return all(_sweep(_is_finite, weights) + _sweep(_is_finite, state))
 
     def snapshot(self) -> PackSnapshot:
         """A copy of the weights and the memories."""
@@ -154,6 +156,11 @@ class Ledger(Books):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"packed": None, "packs": []}  # copies of views would no longer be views
+
+
+def _is_finite(row: np.ndarray) -> bool:
+    """A sum of squares shows it in one quick pass, unless that overflows."""
+    return math.isfinite(row @ row) or all_finite(row)
 
 
 def _sweep(task: Callable[..., Any], *arrays: np.ndarray) -> list[Any]:

@@ -15,7 +15,6 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-HUGE_PRODUCT = 4_000_000_000  # multiplications: enough to outlast the stalls of BLAS's threads
 LIMIT_VARIABLES = ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"]
 
 
@@ -115,17 +114,9 @@ def _put_back(limits: dict[_Blas, int]) -> None:
         blas.swap_limit(limit)
 
 
+#: A block in which BLAS has one thread, and `matmul` shares products out instead. BLAS rounds differently on more,
+#: and on a busy machine its threads wait milliseconds for each other at every product.
 single_threaded_blas = _SingleThreadedBlas()
-
-
-def blas_threads_for(multiplications: float) -> contextlib.AbstractContextManager[None]:
-    """Holds BLAS to one thread, unless the block's largest product is huge.
-
-    On a busy machine BLAS's threads wait milliseconds for each other at every product. The choice goes by size
-    and not by load, because BLAS rounds differently on more threads and a seed must give the same bits.
-    Inside the block, `matmul` shares products out instead.
-    """
-    return single_threaded_blas if multiplications < HUGE_PRODUCT else contextlib.nullcontext()
 
 
 def thread_count() -> int:

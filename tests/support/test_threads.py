@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from threadpoolctl import ThreadpoolController, threadpool_limits
 
-from minidl import Dense, Sequential, Tanh, ops
+from minidl import Dense, Layer, Parameter, Sequential, Tanh, ops
 from minidl.support import threads
 
 
@@ -156,10 +156,22 @@ def test_the_environment_limits_a_blas_that_cannot_be_seen(name, value, count, m
         assert threads.thread_count() == count
 
 
-@pytest.mark.parametrize(("multiplications", "limit"), [(0, 1), (1e9, 1), (1e10, 2)])
-def test_blas_keeps_its_threads_only_for_huge_products(two_threads, multiplications, limit):
-    with threads.blas_threads_for(multiplications):
-        assert limits() == {limit}
+def test_blas_has_one_thread_even_for_huge_products(two_threads):
+    seen = []
+
+    class Looks(Layer):
+        def build(self, input_shape, rng):
+            self.weights = Parameter(np.zeros((1000, 1000)))
+
+        def output_shape(self, input_shape):
+            return input_shape
+
+        def forward(self, x, ctx):
+            seen.append(limits())
+            return x
+
+    Sequential([Looks()]).predict(np.zeros((10_000, 1)))
+    assert seen == [{1}]
 
 
 @pytest.mark.parametrize("shape", [(3, 4, 5), (1601, 300, 130), (130, 300, 1601), (401, 300, 401), (20, 90_000, 20)])
