@@ -141,7 +141,7 @@ def time_case(case: Case, remotes: dict[str, Remote], rounds: int, budget: float
                 outputs[name] = first
     for name in outputs:
         with noting_failure(name, row[name]):
-            check_agrees(outputs[name], outputs.get(TORCH, next(iter(outputs.values()))))
+            check_agrees(outputs[name], outputs.get(TORCH, [*outputs.values()][-1]))  # a peer's, if there is one
     flops = remotes[TORCH].ask("count_flops") if with_peak and TORCH in row and not row[TORCH].note else None
 
     def measure(name: str) -> dict[str, float]:

@@ -62,11 +62,12 @@ class SelfAttention(nn.Module):
 
 
 class SparseDense(nn.Module):
-    """Takes rows as `arrays.as_array` lays them out."""
+    """Takes rows as `arrays.as_array` lays them out. Adding a sparse gradient to a kept dense one is fastest."""
 
     def __init__(self, columns: int, units: int) -> None:
         super().__init__()
-        self.bag = initialized(nn.EmbeddingBag(columns, units, mode="sum"), initial_weight(columns, units))
+        self.bag = initialized(nn.EmbeddingBag(columns, units, mode="sum", sparse=True), initial_weight(columns, units))
+        self.bag.weight.grad = torch.zeros(columns, units)
         self.bias = nn.Parameter(torch.zeros(units))
 
     def forward(self, x: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from workloads import QUANTILE, Recipe, Workload
 
-from frameworks.torch_layers import Sample, channels_first, make_chain
+from frameworks.torch_layers import Sample, SparseDense, channels_first, make_chain
 
 torch.set_flush_denormal(True)
 
@@ -48,6 +48,7 @@ class Trainer:
         self.loss, self.from_logits = LOSSES[workload.loss], FROM_LOGITS.get(workload.loss)
         sample = channels_first(self.x if ("Standardize",) in workload.layers else self.x[:2])
         self.model = make_chain(workload.logit_layers, sample)
+        self.keeps_grads = isinstance(self.model[0], SparseDense)
         self.samplers = [module for module in self.model if isinstance(module, Sample)]
         parameters = self.model.to(memory_format=torch.channels_last).parameters()
 
@@ -64,7 +65,7 @@ class Trainer:
             self.optimizer = getattr(torch.optim, workload.optimizer)(parameters, workload.lr, fused=True, **settings)
 
     def step(self, x: Tensor, y: Tensor) -> Tensor:
-        self.optimizer.zero_grad()
+        self.optimizer.zero_grad(set_to_none=not self.keeps_grads)
         loss = self.loss(self.model(channels_first(x)), y)
         for sampler in self.samplers:
             loss = loss + sampler.loss
