@@ -51,9 +51,9 @@ def recording(framework: str) -> dict[str, float]:
     return seconds
 
 
-def program(framework: str, name: str) -> dict[str, float]:
+def program(framework: str, name: str) -> dict[str, list[float]]:
     FRAMEWORKS[framework].load()
-    return {"checksum": sum(float(np.square(outputs).sum()) for outputs in PROGRAMS[name]())}
+    return {"outputs": [float(np.ravel(outputs)[-1]) for outputs in PROGRAMS[name]()]}
 
 
 def example(framework: str, script: str, *flags: str) -> dict[str, float]:

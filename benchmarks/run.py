@@ -96,7 +96,7 @@ class Benchmark:
         for program in self.chosen(PROGRAMS) if self.among(*MINIDL) == list(MINIDL) else ():
             row = alternate({name: Entry() for name in MINIDL}, self.rounds, partial(measure, program))
             with noting_failure(FAST, row[FAST]):
-                np.testing.assert_allclose(row[FAST].value("checksum"), row[NUMPY].value("checksum"), rtol=1e-4)
+                np.testing.assert_allclose(row[FAST].values("outputs"), row[NUMPY].values("outputs"), rtol=1e-4)
             yield program, row
 
     def process(self) -> Rows:
