@@ -64,6 +64,7 @@ class Recipe(NamedTuple):
     schedule: Callable[..., md.Schedule] = partial(md.OneCycle, warmup=0.05)
 
 
+# --8<-- [start:recipes]
 RECIPES = {
     "quick": Recipe(lstm, window=32, batch_size=32, steps=600, lr=0.015),
     "long": Recipe(lstm, window=32, batch_size=32, steps=4000, lr=0.008),
@@ -87,6 +88,9 @@ def train(recipe: Recipe, tokens: np.ndarray, characters: int, seed: int) -> md.
         history = model.fit(*windows(tokens, starts, recipe.window), batch_size=recipe.batch_size, verbose=False)
         print(f"step {optimizer.steps:,} of {recipe.steps:,}: training loss {history['loss'][-1]:.3f}", flush=True)
     return model
+
+
+# --8<-- [end:recipes]
 
 
 def read_text(file: Path | None) -> tuple[str, str]:

@@ -72,6 +72,8 @@ def test_code_runs(page, own_registry, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MINIDL_DATA", str(tmp_path))
     monkeypatch.setattr("minidl.data.datasets.download", lambda *_: pytest.fail("Use load_mnist_sample."))
+    if find_spec("matplotlib"):
+        monkeypatch.setattr("matplotlib.pyplot.show", lambda: import_module("matplotlib.pyplot").close("all"))
     if not find_spec("onnxruntime"):
         monkeypatch.setitem(sys.modules, "onnxruntime", SimpleNamespace(InferenceSession=ReferenceSession))
     variables = {"__name__": "page"}
@@ -109,7 +111,7 @@ def test_the_manual_names_only_files_that_exist_and_every_room():
 def test_the_gallery_has_a_command_for_every_example():
     programs = {file.name for file in ROOT.glob("examples/*.py") if "__main__" in file.read_text(encoding="utf-8")}
     gallery = (ROOT / "docs/examples.md").read_text(encoding="utf-8")
-    assert set(re.findall(r"^\$ .*examples/(\w+\.py)", gallery, re.MULTILINE)) == programs
+    assert set(re.findall(r"python .*examples/(\w+\.py)", gallery)) == programs
 
 
 def test_an_excerpt_is_headed_by_the_file_that_it_is_from():

@@ -1,15 +1,17 @@
 """Where a model's attention heads look."""
 
+import inspect
 import math
-import threading
+import sys
 from collections.abc import Iterable
+from types import FrameType
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from minidl.layers import Context, Layer
-from minidl.layers.attention import Attention, CrossAttention
+from minidl.layers.attention import Attention, CrossAttention, SelfAttention
 from minidl.layers.deriving import current_probe
 from minidl.plot.panels import AS_TEXT, Place, class_names, tiles
 from minidl.sequential import Sequential
@@ -17,7 +19,6 @@ from minidl.support import trees
 from minidl.support.arguments import instance, whole
 
 MOST_LABELS = 32
-_watching = threading.Lock()
 
 
 def attention(
@@ -51,7 +52,7 @@ def attention(
     if instance("model", model, Sequential).input_shape is None:
         raise ValueError("The model has no weights yet. Give it input_shape=, or call fit or predict first.")
     within = model if layer is None else instance("layer", layer, Layer)
-    calls = _watch(model, x, {each for each in within.walk() if isinstance(each, Attention)})
+    calls = _watch(model, x, {*within.walk()})
     if not (heads := [(each, head, weights[head]) for each, weights in calls for head in range(len(weights))]):
         raise ValueError(f"There is nothing to draw: the model ran no SelfAttention or CrossAttention in {within!r}.")
     shown, paths = heads[: whole("count", count)], {id(part): path for path, part in model.named_parts()}
@@ -80,27 +81,23 @@ def attention(
     return figure
 
 
-def _watch(model: Sequential, x: Any, layers: set[Attention]) -> list[tuple[Attention, np.ndarray]]:
-    """Run the model on NumPy, and give each call of one of these layers with its weights, `(heads, queries, keys)`."""
-    calls, thread = [], threading.current_thread()
+def _watch(model: Sequential, x: Any, layers: set[Layer]) -> list[tuple[Attention, np.ndarray]]:
+    """Each call of attention among these layers in a pass on NumPy, with its weights, `(heads, queries, keys)`."""
+    passes, calls = {inspect.unwrap(kind.forward).__code__ for kind in (SelfAttention, CrossAttention)}, []
 
-    def listen_to(layer: Attention) -> None:
-        def heads_of(given: Any, ctx: Context) -> Any:
-            if threading.current_thread() is thread and not current_probe():  # not a run on zeros, to find a shape
-                calls.append((layer, trees.mapped(np.copy, given), ctx.fresh(layer)))
-            return type(layer).heads_of(layer, given, ctx)
+    # Python reports this thread's calls, so the model is not touched and other threads may go on using it.
+    def listen(frame: FrameType, event: str, _: object) -> None:
+        if event == "call" and frame.f_code in passes and not current_probe():  # not a run on zeros, to find a shape
+            layer, given, ctx = (frame.f_locals[name] for name in ("self", "x", "ctx"))
+            calls.append((layer, trees.mapped(np.copy, given), ctx.fresh(layer)))
 
-        vars(layer)["heads_of"] = heads_of
-
-    with _watching:
-        try:
-            for layer in layers:
-                listen_to(layer)
-            model.activations(x)
-        finally:
-            for layer in layers:
-                del vars(layer)["heads_of"]
-        return [(layer, _of_real_steps(layer, given, ctx)) for layer, given, ctx in calls]
+    profiler = sys.getprofile()
+    sys.setprofile(listen)
+    try:
+        model.activations(x)
+    finally:
+        sys.setprofile(profiler)
+    return [(layer, _of_real_steps(layer, given, ctx)) for layer, given, ctx in calls if layer in layers]
 
 
 def _of_real_steps(layer: Attention, x: Any, ctx: Context) -> np.ndarray:
