@@ -21,6 +21,7 @@ from minidl.support import Configurable, is_ours, trees
 from minidl.support.lanes import dealt
 
 MOST_CHUNKS = 64  # a batch with more gains nothing from one tape, and is replayed chunk by chunk
+MOST_ROUNDED = 512  # rows. A larger batch takes about as long as its own recording.
 KEPT_CHUNK_TAPES, KEPT_STEP_BYTES = 256, 100_000_000
 
 
@@ -60,11 +61,13 @@ class Replayed:
         optimizer: Optimizer | None,
         rng: np.random.Generator,
     ) -> Arrays:
-        tape, whole = None, (data, batches)
+        tape, size, whole = None, batches.shape[1], (data, batches)
         if optimizer and optimizer.traceable:
             if data.filled:
-                whole = data.in_turn(batches, self.eager.cutter.chunks(batches.shape[1], is_replayed=True))
-            tape = self._step_tape(optimizer, whole[0], batches.shape[1])
+                whole = data.in_turn(batches, self.eager.cutter.chunks(size, is_replayed=True))
+            elif size == len(data) <= MOST_ROUNDED:  # as in `train_step` or a stream, whose next may be any size
+                size += self._missing(size)
+            tape = self._step_tape(optimizer, whole[0], size)
         if not (optimizer and isinstance(tape, StepTape)):
             results = self.eager.train(data, batches, layouts, optimizer, rng, self._by_chunks(step.learn, layouts))
             self._fell_back(tape)
@@ -90,13 +93,18 @@ class Replayed:
 
         return replay
 
+    def _missing(self, rows: int) -> int:
+        """How many rows to add for nothing, so that there are few sizes to record: those of three significant bits."""
+        may_add = rows > 8 and self.plan.rowwise and not self.plan.task.filled
+        return -rows % (1 << rows.bit_length() - 3) if may_add else 0
+
     def _chunk_tape(
         self, work: step.Work, batch: Arrays, layouts: Sequence[Layout], asked: dict[Any, ChunkTape | str]
     ) -> tuple[ChunkTape | str, int]:
         """A recording, and how many more rows it has than the batch."""
-        shapes, missing = shapes_of(batch), 0
-        if (rows := shapes[0][1][0]) > 8 and work is step.infer and self.plan.rowwise and not self.plan.task.filled:
-            missing = -rows % (1 << rows.bit_length() - 3)  # three significant bits, so that a server meets few sizes
+        shapes = shapes_of(batch)
+        rows = shapes[0][1][0]
+        if missing := self._missing(rows) if work is step.infer else 0:
             shapes = tuple((name, (rows + missing, *shape[1:])) for name, shape in shapes)
         key = (shapes, *[layout.parameters for layout in layouts]) if layouts else shapes
         if key in asked:

@@ -7,7 +7,7 @@ and not from what has been recorded already, since it changes how sums are round
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,11 +19,13 @@ from minidl.layers.padding import ends_padded
 from minidl.layers.windows import Sliding
 from minidl.losses import Loss
 from minidl.losses.measuring import is_by_position
-from minidl.support import Shape, trees
+from minidl.support import Pair, Shape, trees
 from minidl.support.trees import Tree
 
 SHORTEST, LONGEST = 9, 1024  # steps. The lengths outside these are left as they are.
 MULTIPLICATIONS_A_LAYER = 100_000_000  # that training gets through in the time that a layer takes to record
+#: By its rank, the axes along the steps in what is dropped out: a sequence, or attention's weights.
+STEP_AXES = {3: (1,), 4: (2, 3)}
 
 
 class Rounding:
@@ -99,13 +101,17 @@ def _lengthened(array: np.ndarray, length: int, value: int = 0) -> np.ndarray:
     return longer
 
 
-def draws(rng: np.random.Generator, shapes: list[Shape], real_length: int) -> np.ndarray:
-    """One step's random numbers, side by side. The real steps get those that they would have had with no padding."""
-    flat = np.zeros(sum(map(math.prod, shapes)), np.float32)
+def draws(rng: np.random.Generator, shapes: list[Shape], rows: Pair, real_length: int | None) -> np.ndarray:
+    """One step's random numbers, side by side. Real rows and steps get those that they would with none added.
+
+    `rows` is how many there are in all, and how many are real.
+    """
+    flat = np.full(sum(map(math.prod, shapes)), 0.5, np.float32)
     start = 0
     for shape in shapes:
-        along = {3: [1], 4: [2, 3]}.get(len(shape), [])  # the steps of a sequence, or of attention's weights
-        real = tuple(real_length if axis in along else size for axis, size in enumerate(shape))
+        real: list[Any] = [rows[1], *shape[1:]] if shape[:1] == rows[:1] else [*shape]
+        for axis in STEP_AXES.get(len(shape), ()) if real_length else ():
+            real[axis] = real_length
         padded = flat[start : start + math.prod(shape)].reshape(shape)
         padded[tuple(map(slice, real))] = rng.random(real, np.float32)
         start += padded.size

@@ -189,7 +189,8 @@ class StepTape:
         self.tape = tape = Tape()
         self.listings: list[Listing] = []
         self.ahead: tuple[Any, int, Any] = None, 0, ()
-        packs, size = optimizer._minidl.packs, shapes[0][1][0]
+        packs = optimizer._minidl.packs
+        self.size = size = shapes[0][1][0]
         sources, numbers = [tape.argument(()) for _ in shapes], [tape.argument((size,)) for _ in shapes]
         shares, draws = tape.argument((size,)), Draws(tape.argument, size)
         results = Results(size, lambda shape, _: tape.argument(shape))
@@ -254,27 +255,32 @@ class StepTape:
         )
 
     def run(self, data: Data, batches: np.ndarray, optimizer: Optimizer, rng: np.random.Generator) -> Arrays:
-        """As `Eager.train`."""
+        """As `Eager.train`. Batches with too few rows are filled out with some that have no share."""
         results = {name: np.empty((len(batches), *shape), np.float32) for name, shape in self.results.items()}
         converted = sum(each.size // len(each) for each in data.arrays.values() if not _is_readable(each))
         at_once = max(1, AHEAD_VALUES // (self.drawn + batches.shape[1] * (converted + 1)))
         for first in range(0, len(batches), at_once):
             rooms = [result[first:] for result in results.values()]
             self._run_some(data, batches[first : first + at_once], optimizer, rng, rooms)
-        return {name: result.reshape(-1, *result.shape[2:]) for name, result in results.items()}
+        return {name: each[:, : batches.shape[1]].reshape(-1, *each.shape[2:]) for name, each in results.items()}
 
     def _run_some(
         self, data: Data, batches: np.ndarray, optimizer: Optimizer, rng: np.random.Generator, results: list[np.ndarray]
     ) -> None:
-        count, sources, moving = len(batches), [], []  # what moves on from step to step
+        (count, rows), shares = batches.shape, data.shares(batches)
+        if missing := self.size - rows:
+            batches = np.concatenate([batches, batches[:, :missing]], axis=1)
+            shares = np.concatenate([shares, np.zeros((count, missing), shares.dtype)], axis=1)
+        sources, moving = [], []  # what moves on from step to step
         for array in data.arrays.values():
             is_readable = _is_readable(array)
             sources.append(array if is_readable else data.take(array, batches.ravel()))
             moving.append(batches.astype(np.int32) if is_readable else _in_turn(batches.shape))
-        moving.append(data.shares(batches))
+        moving.append(shares)
         if self.drawn:
-            if data.real_length:
-                draws = np.stack([rounding.draws(rng, self.draws, data.real_length) for _ in range(count)])
+            if missing or data.real_length:
+                draw = functools.partial(rounding.draws, rng, self.draws, (self.size, rows), data.real_length)
+                draws = np.stack([draw() for _ in range(count)])
             else:
                 draws = rng.random((count, self.drawn), np.float32)
             moving += [draws[:, start:] for start in self.draw_starts]

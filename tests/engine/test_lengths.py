@@ -123,3 +123,26 @@ def test_threads_that_share_the_calls_of_a_loop_change_no_bit(tapes):
         found.append(np.concatenate([each.ravel() for each in model.get_weights()]))
     assert "shared by threads\n  repeat the last" in str(tapes[-1])
     assert np.array_equal(found[0], found[1]) and np.array_equal(found[0], found[2])
+
+
+class Noisy(md.Layer):
+    rowwise = traceable = True
+
+    def forward(self, x, ctx):
+        ctx.add_loss((x * x).mean(axis=1))
+        return x + ctx.normal(x.shape)
+
+
+def test_batches_of_many_sizes_share_recordings_and_train_as_on_numpy(tapes, monkeypatch):
+    def train():
+        layers = [md.Dense(4), Noisy(), md.Dropout(0.2), md.Dense(1)]
+        model, found = md.Sequential(layers, seed=0, loss=md.Huber(), optimizer=md.SGD(0.05)), []
+        for rows in range(33, 49):
+            x = np.random.default_rng(rows).normal(size=(rows, 3))
+            found.append(model.train_step(x, x[:, :1], sample_weight=1 + np.arange(rows) % 3))
+        return np.concatenate([found, *map(np.ravel, model.get_weights())])
+
+    compiled = train()
+    assert len(tapes) == 2
+    monkeypatch.setenv("MINIDL_BACKEND", "numpy")
+    np.testing.assert_allclose(compiled, train(), atol=1e-5)
