@@ -61,6 +61,7 @@ class _Watch:
         self.last_assignment, self.assigned, self.held = assignments.last, self._assigned(), self._held()
         self.is_built_in = not any(map(is_users, layers))
         self.has_promised = all(map(has_promised, layers))
+        self.checks_values = model.takes_indices or any(overrides(layer, "check_input") for layer in layers)
         self.shapes: dict[Any, Shape] = {}
         self.is_causal = False
         self.rounding: Rounding | None = None

@@ -160,7 +160,7 @@ def _check_values(model: Sequential, data: Data) -> None:
     x = data.x
     if type(x) is np.ndarray and data.size <= validation.BLOCK_VALUES:
         model.check_input(x)
-    elif model.takes_indices or any(overrides(layer, "check_input") for layer in model.walk()):
+    elif model._minidl.executors.watch(model).checks_values:
         for rows in data.blocks():
             model.check_input(trees.mapped(lambda array, rows=rows: array[rows], x))
     if data.trained_range is not None:
