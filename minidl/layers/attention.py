@@ -7,15 +7,18 @@ import numpy as np
 
 from minidl import ops
 from minidl.initializers import Initializer, checked
-from minidl.layers.activations import Softmax
+from minidl.layers import blocks
 from minidl.layers.biases import Biased
-from minidl.layers.containers import Path, backward_along, forward_along
+from minidl.layers.blocks import Side
 from minidl.layers.context import Context
-from minidl.layers.noise import Dropout
+from minidl.layers.embedding import refuse
 from minidl.layers.parameter import Parameter
-from minidl.layers.steps import AlongSteps, positions, without_padding
+from minidl.layers.steps import AlongSteps, positions
 from minidl.support import Shape, flag, real, whole
 from minidl.support.trees import Tree, is_tree
+
+#: In a name in `ctx.state`, before an axis: `advance` adds what is left there to what was, and pads that to the room.
+GROWS = " grows along axis "
 
 
 class Attention(Biased, AlongSteps):
@@ -24,6 +27,7 @@ class Attention(Biased, AlongSteps):
     weights: Parameter
     output_weights: Parameter
     output_bias: Any = None
+    in_blocks = staticmethod(blocks.in_blocks)
 
     def __init__(
         self,
@@ -43,48 +47,75 @@ class Attention(Biased, AlongSteps):
         if len(args) > 1:
             raise ValueError(f"{cls.__name__} takes only its number of heads, and finds the features from the data.")
 
-    def heads_of(self, x: Any, ctx: Context) -> tuple[np.ndarray, np.ndarray, np.ndarray, Any]:
-        """The first four arguments of `attend`, for this input."""
+    def sides(self, x: Any, ctx: Context) -> tuple[Side, Side]:
+        """The queries and the keys for this input."""
         raise NotImplementedError
-
-    def forward(self, x: Tree, ctx: Context) -> np.ndarray:
-        return self.attend(*self.heads_of(x, ctx), ctx)
 
     def attention_weights(self, x: Tree, ctx: Context) -> np.ndarray:
         """How much each step of the layer's input looks at each other, without dropout: `(n, heads, queries, keys)`."""
-        q, k, _, allowed = self.heads_of(x, ctx)
-        return ops.softmax(_scores(_regrouped(q * (1 / math.sqrt(q.shape[3])), k.shape[1]), k, allowed, self.heads))
+        powers, _, total = _softmax_parts(_scores(*self.sides(x, ctx)))
+        return _ungrouped(powers / total, self.heads)
 
     # --8<-- [start:attend]
-    def attend(self, q: np.ndarray, k: np.ndarray, v: np.ndarray, allowed: Any, ctx: Context) -> np.ndarray:
-        """The output, given arrays of `(n, heads, steps, size)` and which step may look at which, or None."""
-        n, heads, steps, size = q.shape
-        ctx.q, ctx.k, ctx.v = _regrouped(q * (1 / math.sqrt(size)), k.shape[1]), k, v
-        scores = _scores(ctx.q, k, allowed, heads)
-        ctx.attention = _regrouped(forward_along(self.weighing(), scores, ctx.child("weighing", self)), k.shape[1])
-        ctx.mixed = _by_step(_regrouped(ctx.attention @ v, heads))
-        return _dense(ctx.mixed, self.output_weights, self.output_bias).reshape(n, steps, heads * size)
+    def mix(self, queries: Side, keys: Side) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For some queries, the weighted means of the values, and two numbers from which the weights follow again."""
+        queries.powers, top, total = _softmax_parts(_scores(queries, keys))  # the weights are powers / total
+        return _scaled(queries.powers, self.kept(queries, keys)) @ keys.mT.values / total, top, total
+
+    def forward(self, x: Tree, ctx: Context) -> np.ndarray:
+        queries, keys = ctx.queries, ctx.keys = self.sides(x, ctx)
+        if self.dropout and ctx.training:
+            self.draw(queries, keys, ctx)
+        found = self.in_blocks(self.mix, queries, keys, _joined)
+        if ctx.room and queries.times is not None and (earlier := _cached(keys, ctx)):  # in `advance`
+            found = _joined(found, self.in_blocks(self.mix, Side(vectors=queries.vectors), earlier, _joined))
+        queries.mixed, queries.top, ctx.total = found
+        n, _, steps, _ = (mixed := _ungrouped(queries.mixed, self.heads)).shape
+        ctx.mixed = _by_step(mixed)
+        return _dense(ctx.mixed, self.output_weights, self.output_bias).reshape(n, steps, ctx.mixed.shape[1])
 
     # --8<-- [end:attend]
 
     # --8<-- [start:attend_backward]
+    def mix_backward(self, queries: Side, keys: Side) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Given the gradient of some queries' means, their own, and what they add to those of the keys and values."""
+        grad, powers, kept = queries.grad, queries.powers, self.kept(queries, keys)
+        if powers is None:  # there were too many to keep
+            powers = np.exp(_scores(queries, keys) - queries.top)
+        scores_grad = powers * (_scaled(grad @ keys.values, kept) - ops.sum_across(grad * queries.mixed))
+        return scores_grad @ keys.mT.vectors, queries.vectors.mT @ scores_grad, grad.mT @ _scaled(powers, kept)
+
     def attend_backward(self, grad: np.ndarray, ctx: Context) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Given the gradient of the output, those of `q`, `k` and `v`."""
-        n, kv_heads, _, size = ctx.k.shape
+        queries, keys = ctx.queries, ctx.keys
+        n, kv_heads, size, _ = keys.vectors.shape
         rows = _dense_backward(grad.reshape(ctx.mixed.shape), ctx.mixed, self.output_weights, self.output_bias)
-        mixed_grad = _regrouped(_by_head(rows, n, size), kv_heads)
-        v_grad = ctx.attention.swapaxes(2, 3) @ mixed_grad
-        attention_grad = _regrouped(mixed_grad @ ctx.v.swapaxes(2, 3), self.heads)
-        scores_grad = _regrouped(backward_along(self.weighing(), attention_grad, ctx.child("weighing", self)), kv_heads)
-        q_grad = scores_grad @ ctx.k * (1 / math.sqrt(size))
-        k_grad = scores_grad.swapaxes(2, 3) @ ctx.q
-        return _regrouped(q_grad, self.heads), k_grad, v_grad
+        queries.grad = _grouped(_by_head(rows, n, size), kv_heads) / ctx.total  # instead of dividing all the powers
+        q_grad, k_grad, v_grad = self.in_blocks(self.mix_backward, queries, keys, _added, keys.vectors, keys.values)
+        return _ungrouped(q_grad * (1 / math.sqrt(size)), self.heads), k_grad.mT, v_grad.mT
 
     # --8<-- [end:attend_backward]
 
-    def weighing(self) -> Path:
-        """The layers that turn scores into attention weights."""
-        return (Softmax(), Dropout(self.dropout)) if self.dropout else (Softmax(),)
+    def draw(self, queries: Side, keys: Side, ctx: Context) -> None:
+        """Draw for dropout: a number for each pair or, if those are too many to keep, two for each query and key."""
+        n, kv_heads, _, key_steps = keys.vectors.shape
+        steps = queries.vectors.shape[2] * kv_heads // self.heads
+        if blocks.is_whole(queries, keys):
+            queries.draws = _grouped(ctx.uniform((n, self.heads, steps, key_steps)), kv_heads)
+            return
+        # Odd numbers and fractions, with so few bits that float32 multiplies and adds them exactly.
+        odd = 2 * np.floor(ctx.uniform((n, steps, 2 * self.heads)) * 1024) + 1
+        fractions = np.floor(ctx.uniform((n, key_steps, 2 * kv_heads)) * 4096) / 4096
+        queries.draws, keys.draws = _grouped(_by_head(odd, n, 2), kv_heads), _by_head(fractions, n, 2).mT
+
+    def kept(self, queries: Side, keys: Side) -> np.ndarray | None:
+        """What dropout multiplies each weight by, if there is any."""
+        if (draws := queries.draws) is None:
+            return None
+        if keys.draws is not None:  # the fraction of a product is uniform, and tells next to nothing of the others
+            draws = draws @ keys.draws
+            draws -= np.floor(draws)
+        return (draws >= self.dropout).astype(queries.vectors.dtype) * (1 / (1 - self.dropout))
 
     def head_size(self, features: int) -> int:
         """How many features each head has."""
@@ -103,7 +134,7 @@ class Attention(Biased, AlongSteps):
             setattr(self, prefix + "bias", Parameter.drawn("zeros", (outputs,), rng))
 
     def inner_values(self, steps: int, features: int) -> int:
-        return 4 * steps * features + 2 * self.heads * steps * steps
+        return 4 * steps * features + 2 * self.heads * steps * min(steps, blocks.FEW)
 
 
 class SelfAttention(Attention):
@@ -133,6 +164,7 @@ class SelfAttention(Attention):
     fixed_once_built = ("kv_heads",)
     kv_heads: int | None = None
     rotary: float | None = None
+    count: Any = staticmethod(np.arange)
 
     def __init__(
         self,
@@ -161,19 +193,20 @@ class SelfAttention(Attention):
         self.add_dense("output_", d, d, rng)
 
     # --8<-- [start:forward]
-    def heads_of(self, x: np.ndarray, ctx: Context) -> tuple[np.ndarray, np.ndarray, np.ndarray, Any]:
+    def sides(self, x: np.ndarray, ctx: Context) -> tuple[Side, Side]:
         n, steps, d = x.shape
         ctx.x, size = x.reshape(-1, d), d // self.heads
         q, k, v = self.split(_by_head(_dense(ctx.x, self.weights, self.bias), n, size))
         if self.rotary:
             ctx.cos, ctx.sin = self.turns(positions(x, ctx), size)
             q, k = _turned(q, ctx.cos, ctx.sin), _turned(k, ctx.cos, ctx.sin)
-        real_steps = ctx.real_steps
-        if ctx.room:  # in `advance`, earlier pieces may be seen too
-            real_steps = np.ones_like(x, shape=(n, steps, 1)) if real_steps is None else real_steps
-            k, v = _cached(ctx.state, "keys", k, ctx.room), _cached(ctx.state, "values", v, ctx.room)
-            real_steps = _cached(ctx.state, "real", real_steps, ctx.room)
-        return q, k, v, self.allowed(steps, k.shape[2], real_steps)
+        queries, keys = _sides(q, k, v)
+        if self.causal:
+            keys.times = self.count(steps).astype(q.dtype)[None, None, None]
+            queries.times = keys.times.mT.repeat(self.heads // k.shape[1], axis=2)
+        if ctx.real_steps is not None:
+            _hide_padding(keys, ctx.real_steps[:, :, 0])
+        return queries, keys
 
     def backward(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
         q_grad, k_grad, v_grad = self.attend_backward(grad, ctx)
@@ -184,18 +217,6 @@ class SelfAttention(Attention):
         return rows.reshape(grad.shape) if ctx.needs_input_grad else grad
 
     # --8<-- [end:forward]
-
-    # --8<-- [start:allowed]
-    def allowed(self, steps: int, all_steps: int, real_steps: np.ndarray | None) -> Any:
-        """Whether each of the last `steps` may look at each of `all_steps`, or None if all may."""
-        looking, seen = np.arange(all_steps - steps, all_steps)[:, None], np.arange(all_steps)
-        in_time = seen <= looking if self.causal else True
-        if real_steps is None:
-            return in_time if self.causal else None
-        # A padded step still sees itself, so that its softmax has something to weigh.
-        return in_time & (real_steps[:, None, None, :, 0] > 0) | (seen == looking)
-
-    # --8<-- [end:allowed]
 
     def split(self, heads: np.ndarray) -> list[np.ndarray]:
         """The heads of the queries, of the keys and of the values."""
@@ -249,27 +270,38 @@ class CrossAttention(Attention):
         self.add_dense("output_", d, d, rng)
 
     # --8<-- [start:cross]
-    def heads_of(self, x: Tree, ctx: Context) -> tuple[np.ndarray, np.ndarray, np.ndarray, Any]:
+    def sides(self, x: Tree, ctx: Context) -> tuple[Side, Side]:
         x, memory, *real = x
         n, _, d = x.shape
         ctx.x, ctx.memory, size = x.reshape(-1, d), memory.reshape(-1, memory.shape[2]), d // self.heads
         q = _by_head(_dense(ctx.x, self.weights, self.bias), n, size)
         k, v = np.split(_by_head(_dense(ctx.memory, self.memory_weights, self.memory_bias), n, size), 2, axis=1)
-        ctx.real, allowed = None, None
-        if real:  # if no step is real, all may be seen, and their values are zeros
-            ctx.real = (real[0] > 0.5).astype(q.dtype)[:, None, :, None]
-            allowed = (ctx.real == ctx.real.max(axis=2, keepdims=True)).swapaxes(2, 3)
-        return q, k, without_padding(v, ctx.real), allowed
+        queries, keys = _sides(q, k, v)
+        if real:
+            _hide_padding(keys, real[0])
+        if ctx.room:
+            self.check_same_memory(memory * (real[0] > 0.5)[:, :, None] if real else memory, ctx)
+        return queries, keys
 
     def backward(self, grad: np.ndarray, ctx: Context) -> Tree:
         q_grad, k_grad, v_grad = self.attend_backward(grad, ctx)
-        kv_grad = _by_step(np.concatenate([k_grad, without_padding(v_grad, ctx.real)], axis=1))
+        kv_grad = _by_step(np.concatenate([k_grad, v_grad], axis=1))
         x_grad = _dense_backward(_by_step(q_grad), ctx.x, self.weights, self.bias)
         memory_grad = _dense_backward(kv_grad, ctx.memory, self.memory_weights, self.memory_bias)
         grads = x_grad.reshape(grad.shape), memory_grad.reshape(len(grad), k_grad.shape[2], -1)
-        return grads if ctx.real is None else (*grads, np.zeros_like(ctx.real[:, 0, :, 0]))
+        return grads if ctx.keys.times is None else (*grads, np.zeros_like(grad, shape=grads[1].shape[:2]))
 
     # --8<-- [end:cross]
+
+    def check_same_memory(self, memory: np.ndarray, ctx: Context) -> None:
+        """Refuse a memory whose sum is not, within rounding, what it was for the first piece."""
+        total = memory.sum(axis=1)
+        change = abs(total - ctx.state.setdefault("memory", total)).max(axis=1)
+        message = (
+            f"advance must give {self!r} the whole memory with each piece, but this one is not the first piece's. "
+            "Cut only x into pieces. For another memory, start again with no state."
+        )
+        refuse(change > 1e-4 * abs(memory).sum(axis=1).max(axis=1), message, ctx)
 
     def output_shape(self, input_shape: Tree) -> Shape:
         x, memory = self._two_sequences(input_shape)
@@ -290,10 +322,50 @@ class CrossAttention(Attention):
         return input_shape[:2]
 
 
-def _scores(q: np.ndarray, k: np.ndarray, allowed: Any, heads: int) -> np.ndarray:
-    """`(n, heads, the step that looks, the step that it sees)`."""
-    scores = _regrouped(q @ k.swapaxes(2, 3), heads)
-    return scores if allowed is None else scores + np.where(allowed, q.dtype.type(0), q.dtype.type(-np.inf))
+def _sides(q: np.ndarray, k: np.ndarray, v: np.ndarray) -> tuple[Side, Side]:
+    """From arrays of `(n, heads, steps, size)`."""
+    return Side(vectors=_grouped(q, k.shape[1]) * (1 / math.sqrt(q.shape[3]))), Side(vectors=k.mT, values=v.mT)
+
+
+# --8<-- [start:allowed]
+def _scores(queries: Side, keys: Side) -> np.ndarray:
+    """A query sees no key from a later time than its own, which is 0 unless the layer is causal."""
+    scores = queries.vectors @ keys.vectors
+    if keys.times is None:
+        return scores
+    allowed = keys.times <= (0 if queries.times is None else queries.times)
+    return scores + np.where(allowed, scores.dtype.type(0), scores.dtype.type(-np.inf))
+
+
+def _hide_padding(keys: Side, is_real: np.ndarray) -> None:
+    """The time of a padded step never comes."""
+    keys.times = np.where(is_real[:, None, None] > 0.5, 0 if keys.times is None else keys.times, np.inf)
+
+
+# --8<-- [end:allowed]
+
+
+def _softmax_parts(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The powers, the score that was taken off first, and their sum. A query that sees no key gets weights of 0."""
+    top = np.maximum(ops.max_across(scores), np.finfo(scores.dtype).min)
+    powers = np.exp(scores - top)
+    return powers, top, np.maximum(ops.sum_across(powers), 1)
+
+
+def _joined(one: Any, other: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """What `mix` would give for two sets of keys together, from what it gives for each."""
+    (mixed, top, total), (other_mixed, other_top, other_total) = one, other
+    highest = np.maximum(top, other_top)
+    total, other_total = total * np.exp(top - highest), other_total * np.exp(other_top - highest)
+    return (mixed * total + other_mixed * other_total) / (both := total + other_total), highest, both
+
+
+def _added(one: Any, other: Any) -> list[np.ndarray]:
+    return [*map(np.add, one, other, strict=True)]
+
+
+def _scaled(x: np.ndarray, factors: np.ndarray | None) -> np.ndarray:
+    return x if factors is None else x * factors
 
 
 def _dense(rows: np.ndarray, weights: Parameter, bias: Parameter | None) -> np.ndarray:
@@ -312,7 +384,7 @@ def _dense_backward(
 
 def _by_head(rows: np.ndarray, n: int, size: int) -> np.ndarray:
     """A row for each step of `n` sequences as `(n, heads, steps, size)`."""
-    return rows.reshape(n, -1, rows.shape[1] // size, size).swapaxes(1, 2)
+    return rows.reshape(n, -1, rows.shape[-1] // size, size).swapaxes(1, 2)
 
 
 def _by_step(heads: np.ndarray) -> np.ndarray:
@@ -320,9 +392,19 @@ def _by_step(heads: np.ndarray) -> np.ndarray:
     return heads.swapaxes(1, 2).reshape(-1, heads.shape[1] * heads.shape[3])
 
 
-def _regrouped(x: np.ndarray, heads: int) -> np.ndarray:
-    """Heads that share their keys as one head with all their steps, or back. So no key need be copied."""
-    return x if x.shape[1] == heads else x.reshape(x.shape[0], heads, -1, x.shape[3])
+def _grouped(x: np.ndarray, kv_heads: int) -> np.ndarray:
+    """Heads that share their keys as one head, with all their rows in order of time. So no key need be copied."""
+    n, heads, steps, size = x.shape
+    if heads == kv_heads:
+        return x
+    return x.reshape(n, kv_heads, -1, steps, size).swapaxes(2, 3).reshape(n, kv_heads, -1, size)
+
+
+def _ungrouped(x: np.ndarray, heads: int) -> np.ndarray:
+    n, kv_heads, _, size = x.shape
+    if heads == kv_heads:
+        return x
+    return x.reshape(n, kv_heads, -1, heads // kv_heads, size).swapaxes(2, 3).reshape(n, heads, -1, size)
 
 
 # --8<-- [start:turned]
@@ -336,14 +418,17 @@ def _turned(heads: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> np.ndarray:
 
 
 # --8<-- [start:cached]
-def _cached(state: dict[str, Any], name: str, new: np.ndarray, room: int) -> np.ndarray:
-    """The last `room` steps: zeros, then those of earlier pieces, then these. Steps are the last axis but one."""
-    *rows, steps, size = new.shape
-    earlier = [state[name][..., steps - room :, :]] if name in state else []
-    unused = room - sum(part.shape[-2] for part in (*earlier, new))
-    zeros = [np.zeros_like(new, shape=(*rows, unused, size))] if unused else []
-    state[name] = np.concatenate([*zeros, *earlier, new], axis=-2)
-    return state[name]
+def _cached(keys: Side, ctx: Context) -> Side | None:
+    """Leave these keys for later pieces, and give those of earlier ones, if there were any."""
+    n, _, _, steps = keys.vectors.shape
+    is_real = np.ones_like(keys.vectors, shape=(n, steps)) if ctx.real_steps is None else ctx.real_steps[:, :, 0]
+    new = {f"keys{GROWS}3": keys.vectors, f"values{GROWS}2": keys.values.mT, f"real{GROWS}1": is_real}
+    k, v, was_real = map(ctx.state.get, new)
+    ctx.state.update(new)
+    if k is None or v is None or was_real is None:
+        return None
+    _hide_padding(earlier := Side(vectors=k, values=v.mT), was_real)
+    return earlier
 
 
 # --8<-- [end:cached]

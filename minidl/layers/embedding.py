@@ -79,7 +79,7 @@ class Embedding(Layer):
         """Two steps stand for all the earlier ones: whether any was real, and whether the last was."""
         is_real = np.concatenate([ctx.state["real"], is_real], axis=1) if ctx.state else is_real
         ctx.state["real"] = np.concatenate([is_real.max(axis=1, keepdims=True), is_real[:, -1:]], axis=1)
-        _refuse(_has_gap(is_real), f"{self._about_gaps()} To continue prompts, pad them at the start.", ctx)
+        refuse(_has_gap(is_real), f"{self._about_gaps()} To continue prompts, pad them at the start.", ctx)
 
     def forward(self, x: np.ndarray, ctx: Context) -> np.ndarray:
         if isinstance(x, np.ndarray):
@@ -176,7 +176,7 @@ class PositionEmbedding(AlongSteps):
         if ctx.room:
             advice = "Start again from its last steps, with no state, or train a model with a greater length."
             too_long = f"{self!r} has positions for {self.length} steps, but the sequence has grown longer. {advice}"
-            _refuse(ctx.positions >= self.length, too_long, ctx)
+            refuse(ctx.positions >= self.length, too_long, ctx)
             ctx.positions = np.minimum(ctx.positions, self.length - 1)  # a recording runs on before it is refused
         return x + ops.take_rows(self.weights.value, ctx.positions)
 
@@ -202,7 +202,8 @@ def _has_gap(is_real: np.ndarray) -> np.ndarray:
     return is_real[..., :1].sum(axis=-1) + (is_real[..., 1:] > is_real[..., :-1]).sum(axis=-1) > 1
 
 
-def _refuse(is_wrong: np.ndarray, message: str, ctx: Context) -> None:
+def refuse(is_wrong: np.ndarray, message: str, ctx: Context) -> None:
+    """Raise if any is True: now or, in a recording, once the values are known."""
     if not isinstance(is_wrong, np.ndarray):
         ctx.refuse_later(is_wrong)
     elif is_wrong.any():

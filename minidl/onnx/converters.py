@@ -37,15 +37,13 @@ def _positions(layer: layers.PositionEmbedding, x: Any, ctx: Context) -> Value:
 
 
 def _attention(layer: Any, x: Any, ctx: Context) -> Any:
-    if isinstance(layer, layers.CrossAttention):
-        return layer.attend(*layer.heads_of(x, ctx), ctx)
-    seen = x.graph.range(x.shape[1])
-    allowed = seen <= seen[:, None] if layer.causal else None
-    if ctx.real_steps is not None:
-        is_real = ctx.real_steps[:, None, None, :, 0] > 0
-        allowed = (is_real & allowed if layer.causal else is_real) | (seen == seen[:, None])
-    altered: Any = Altered(layer, allowed=lambda *_: allowed)
-    return layer.attend(*layers.SelfAttention.heads_of(altered, x, _counting_steps(x, ctx, layer)), ctx)
+    """All the pairs at once, since blocks would need their number."""
+    if isinstance(layer, layers.SelfAttention):
+        ctx = _counting_steps(x, ctx, layer) if layer.rotary else ctx
+        free: Any = Altered(layer, count=x.graph.range)
+        layer = Altered(layer, sides=functools.partial(layers.SelfAttention.sides, free))
+    whole: Any = Altered(layer, in_blocks=lambda work, queries, keys, _: work(queries, keys), _reads_padding=False)
+    return layers.SelfAttention.forward(whole, x, ctx)
 
 
 def _global_pool(layer: layers.GlobalAvgPool2D, x: Value, ctx: Context) -> Value:
@@ -81,7 +79,7 @@ CONVERTERS: dict[Any, Callable[..., Any]] = {
     layers.GlobalAvgPool2D.forward: _global_pool,
     layers.RNN.forward: sequences.recurrent,  # GRU's and LSTM's too
     layers.PositionEmbedding.forward: _positions,
-    layers.SelfAttention.forward: _attention,
+    layers.SelfAttention.forward: _attention,  # CrossAttention's too
     layers.BatchNorm.forward: _batch_norm,
     layers.LayerNorm.forward: _layer_norm,
     layers.LeakyReLU.forward: lambda layer, x, ctx: x.graph.op("LeakyRelu", x, alpha=layer.slope),

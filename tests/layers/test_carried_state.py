@@ -61,15 +61,15 @@ def test_the_cache_widens_and_no_token_needs_a_recording(backend, monkeypatch):
     model, x = decoder(), np.random.default_rng(0).integers(6, size=(2, 150))
     runs, cached = [], attention._cached
 
-    def noting(state, name, new, room):
-        runs.extend([room] * (name == "keys"))
-        return cached(state, name, new, room)
+    def noting(keys, ctx):
+        runs.append(ctx.room)
+        return cached(keys, ctx)
 
     monkeypatch.setattr(attention, "_cached", noting)
     assert_close([in_pieces(model, np.split(x, 150, axis=1))[0]], [model.predict(x)], 2e-5)
     assert len(set(runs)) > 1
-    if backend == "numba":  # for each room, one as it widens and one for the rest
-        assert len(runs) <= 2 * len(set(runs))
+    if backend == "numba":  # one for the first piece, and one for each room
+        assert len(runs) == 1 + len(set(runs))
 
 
 def test_a_starting_state_and_a_memory_go_with_each_piece(backend):
@@ -79,6 +79,31 @@ def test_a_starting_state_and_a_memory_go_with_each_piece(backend):
         model = md.Sequential([layer], seed=0)
         outputs, _ = in_pieces(model, [(piece, *others) for piece in np.split(x, [2, 3], axis=1)])
         assert_close([outputs], [model.predict((x, *others))], 2e-5)
+
+
+def test_a_memory_in_pieces_is_refused_but_its_padding_and_its_rows_may_change(backend):
+    x, memory = np.random.default_rng(0).standard_normal((2, 3, 6, 4))
+    model, real = md.Sequential([md.CrossAttention(2)], seed=0), np.tile(np.arange(6) < 4, (3, 1))
+    _, state = model.advance((x[:, :3], memory[:, :3], real[:, :3]))
+    with pytest.raises(ValueError, match="whole memory with each piece"):
+        model.advance((x[:, 3:], memory[:, 3:], real[:, 3:]), state)
+
+    _, state = model.advance((x[:, :3], memory, real))
+    outputs, _ = model.advance((x[1:, 3:], memory[1:, :4], real[1:, :4]), state[1:])
+    assert_close([outputs], [model.predict((x, memory, real))[1:, 3:]], 2e-5)
+
+
+def test_a_state_shares_its_cache_with_the_next_and_takes_no_harm_from_it(backend):
+    x = np.random.default_rng(0).standard_normal((2, 4, 4)).astype(np.float32)
+    model = md.Sequential([md.SelfAttention(2, causal=True)], seed=0)
+    _, (*_, state) = in_pieces(model, np.split(x[:, :3], 3, axis=1))
+    first, later = model.advance(x[:, 2:3], state)
+    with np.errstate(all="ignore"):
+        _, spoiled = model.advance(np.full((2, 1, 4), 3e38), later)
+    assert all(np.shares_memory(later._kept[0][name], array) for name, array in spoiled._kept[0].items())
+    np.testing.assert_array_equal(model.advance(x[:, 2:3], state)[0], first)
+    for rows in (slice(None), [1, 1, 0]):
+        assert_close([model.advance(x[rows, 3:], later[rows])[0]], [model.predict(x)[rows, 3:]], 2e-5)
 
 
 @pytest.mark.parametrize(
