@@ -11,7 +11,6 @@ from minidl.layers.context import Context
 from minidl.layers.parameter import Parameter
 from minidl.layers.steps import without_padding
 from minidl.layers.windows import Windowed, Windowed1D, check_images, span
-from minidl.ops import taps
 from minidl.support import Pair, Shape, flag, pair, real, whole
 
 
@@ -40,29 +39,19 @@ class Convolution(Biased):
 
     # --8<-- [start:conv]
     def _convolve(self, images: np.ndarray, kernel: np.ndarray, stride: Pair, dilation: Pair, ctx: Context) -> Any:
-        ctx.padded_shape, ctx.kernel, ctx.stride, ctx.dilation = images.shape, kernel, stride, dilation
-        ctx.by_taps = self.groups > 1 or dilation != (1, 1)
-        if ctx.by_taps:
-            y, ctx.saved = taps.convolve(images, kernel, stride, dilation)
-            return y + self.bias.value if self.has_bias else y
+        ctx.padded_shape, ctx.kernel, ctx.spacing = images.shape, kernel, (stride, dilation)
         bias = self.bias.value if self.has_bias else np.zeros(self.filters, kernel.dtype)
-        y, ctx.saved = ops.conv2d(images, kernel, bias, stride)
+        y, ctx.saved = ops.conv2d(images, kernel, bias, *ctx.spacing)
         return y
 
     def _add_weight_grads(self, grad: np.ndarray, ctx: Context) -> None:
-        if ctx.by_taps:
-            kernel_grad = taps.kernel_grad(ctx.saved, grad, ctx.kernel.shape, ctx.stride, ctx.dilation)
-            bias_grad = ops.feature_sums(grad)
-        else:
-            kernel_grad, bias_grad = ops.conv2d_weight_grads(ctx.saved, grad, ctx.kernel.shape, ctx.stride)
+        kernel_grad, bias_grad = ops.conv2d_weight_grads(ctx.saved, grad, ctx.kernel.shape, *ctx.spacing)
         self.weights.grad += kernel_grad.reshape(self.weights.grad.shape)
         if self.has_bias:
             self.bias.grad += bias_grad
 
     def _images_grad(self, grad: np.ndarray, ctx: Context) -> np.ndarray:
-        if ctx.by_taps:
-            return taps.input_grad(grad, ctx.kernel, ctx.padded_shape, ctx.stride, ctx.dilation)
-        return ops.conv2d_input_grad(grad, ctx.kernel, ctx.padded_shape, ctx.stride)
+        return ops.conv2d_input_grad(grad, ctx.kernel, ctx.padded_shape, *ctx.spacing)
 
     # --8<-- [end:conv]
 

@@ -7,14 +7,15 @@ on the number of threads.
 # The rules of these primitives name each other, which mypy cannot follow.
 # mypy: disable-error-code="has-type"
 
-import math
+import itertools
+from types import ModuleType
 
 import numpy as np
 
+from minidl.ops import depthwise, taps
 from minidl.ops.forms import derivatives, primitive
-from minidl.ops.images import Tile, by_image, by_pixel, pad, window_counts
-from minidl.ops.products import piece_count
-from minidl.ops.sums import feature_sums
+from minidl.ops.images import Tile, by_image, by_pixel, matching, pad, runs, tiles, window_counts
+from minidl.ops.sums import feature_sums, sum_across
 from minidl.support import Pair, Shape
 from minidl.support.threads import share_out
 
@@ -29,18 +30,11 @@ def _neighbours(pixels: np.ndarray, count: int, step: int) -> np.ndarray:
     return np.ndarray(shape, pixels.dtype, pixels, 0, [pixels.itemsize * size for size in (row, column, n, 1)])
 
 
-def _runs(length: int, multiplications: int) -> list[slice]:
-    """A line of pixels in even parts."""
-    count = min(piece_count(multiplications), length)
-    return [slice(length * i // count, length * (i + 1) // count) for i in range(count)]
-
-
-def _tiles(y: np.ndarray, kernel_shape: Shape) -> list[Tile]:
-    """The output of a convolution in bands of rows, or a single row in parts."""
-    (down, across), work = y.shape[:2], y.size * math.prod(kernel_shape[:3])
-    if down == 1:
-        return [(slice(0, 1), columns) for columns in _runs(across, work)]
-    return [(rows, slice(0, across)) for rows in _runs(down, work)]
+def _other_method(kernel_shape: Shape, channels: int, dilation: Pair) -> ModuleType | None:
+    """What does the work if there are groups or a dilation, with which a window does not lie in memory as a matrix."""
+    if depthwise.is_depthwise(kernel_shape, channels):
+        return depthwise
+    return taps if kernel_shape[2] != channels or dilation != (1, 1) else None
 
 
 def _windows(pixels: np.ndarray, size: Shape, stride: Pair, tile: Tile) -> np.ndarray:
@@ -69,21 +63,27 @@ def _as_rows(pixels: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(pixels.swapaxes(2, 3)).reshape(-1, pixels.shape[2])
 
 
-def _linear_part(x: np.ndarray, kernel: np.ndarray, stride: Pair) -> np.ndarray:
-    return conv2d(x, kernel, np.zeros_like(kernel, shape=kernel.shape[3:]), stride)[0]
+def _linear_part(x: np.ndarray, kernel: np.ndarray, *spacing: Pair) -> np.ndarray:
+    return conv2d(x, kernel, np.zeros_like(kernel, shape=kernel.shape[3:]), *spacing)[0]
 
 
 # A convolution is linear in its input and in its kernel, so the derivatives of each of these three are the other two.
 # --8<-- [start:rules]
 @derivatives(
-    (lambda g, y, x, kernel, bias, stride: conv2d_input_grad(g, kernel, x.shape, stride), lambda g, *_: g),
-    (lambda g, y, x, kernel, bias, stride: conv2d_weight_grads(x, g, kernel.shape, stride)[0], None),
+    (lambda g, y, x, kernel, bias, *spacing: conv2d_input_grad(g, kernel, x.shape, *spacing), lambda g, *_: g),
+    (lambda g, y, x, kernel, bias, *spacing: conv2d_weight_grads(x, g, kernel.shape, *spacing)[0], None),
     (lambda g, *_: feature_sums(g), None),
 )
 @primitive
-def conv2d(x: np.ndarray, kernel: np.ndarray, bias: np.ndarray, stride: Pair) -> tuple[np.ndarray, np.ndarray]:
+def conv2d(
+    x: np.ndarray, kernel: np.ndarray, bias: np.ndarray, stride: Pair, dilation: Pair = (1, 1)
+) -> tuple[np.ndarray, np.ndarray]:
     """The convolution, and `x` again, laid out as `conv2d_weight_grads` reads it."""
     # --8<-- [end:rules]
+    if method := _other_method(kernel.shape, x.shape[3], dilation):
+        y, saved = method.convolve(x, kernel, stride, dilation)
+        y += matching(bias, y)
+        return y, saved
     pixels, filters = by_pixel(x), kernel.shape[3]
     y = np.empty((*window_counts(pixels.shape, kernel.shape, stride), filters, len(x)), np.result_type(x, kernel))
     matrix, biases = kernel.swapaxes(0, 1).reshape(-1, filters).T, bias.repeat(len(x)).reshape(filters, -1)
@@ -92,36 +92,38 @@ def conv2d(x: np.ndarray, kernel: np.ndarray, bias: np.ndarray, stride: Pair) ->
         part = _times(matrix, _windows(pixels, kernel.shape, stride, tile), y[tile])
         part += biases
 
-    share_out(convolve, _tiles(y, kernel.shape))
+    share_out(convolve, tiles(y.shape, y.size * matrix.shape[1]))
     return by_image(y), by_image(pixels)
 
 
 @derivatives(
-    (lambda g, y, x, grad, _, stride: conv2d_input_grad(grad, g, x.shape, stride), None),
+    (lambda g, y, x, grad, _, *spacing: conv2d_input_grad(grad, g, x.shape, *spacing), None),
     (
-        lambda g, y, x, grad, _, stride: _linear_part(x, g, stride),
+        lambda g, y, x, grad, _, *spacing: _linear_part(x, g, *spacing),
         lambda g, y, x, grad, *_: np.broadcast_to(g, grad.shape),
     ),
 )
 @primitive
 def conv2d_weight_grads(
-    saved: np.ndarray, grad: np.ndarray, kernel_shape: Shape, stride: Pair
+    saved: np.ndarray, grad: np.ndarray, kernel_shape: Shape, stride: Pair, dilation: Pair = (1, 1)
 ) -> tuple[np.ndarray, np.ndarray]:
     """The gradients of the kernel and of the bias."""
+    if method := _other_method(kernel_shape, saved.shape[3], dilation):
+        return method.kernel_grad(saved, grad, kernel_shape, stride, dilation), feature_sums(grad)
     (height, width, channels, filters), saved, grad = kernel_shape, by_pixel(saved), by_pixel(grad)
-    tiles = _tiles(grad, kernel_shape)
-    kernels = np.empty((len(tiles), width * height * channels, filters), np.result_type(saved, grad))
-    biases = np.empty((len(tiles), filters), grad.dtype)
+    parts = tiles(grad.shape, grad.size * width * height * channels)
+    kernels = np.empty((len(parts), width * height * channels, filters), np.result_type(saved, grad))
+    biases = np.empty((len(parts), filters), grad.dtype)
 
     def add_up(i: int) -> None:
-        windows, part = _windows(saved, kernel_shape, stride, tiles[i]), grad[tiles[i]]
+        windows, part = _windows(saved, kernel_shape, stride, parts[i]), grad[parts[i]]
         if 4 * part.shape[3] >= filters:
             kernels[i] = _sum_pixels(windows @ part.swapaxes(2, 3))
         else:  # the pixels' products would be far larger than their windows
             np.matmul(_as_rows(windows).T, _as_rows(part), out=kernels[i])
         biases[i] = _sum_pixels(part).sum(axis=1)
 
-    share_out(add_up, range(len(tiles)))
+    share_out(add_up, range(len(parts)))
     return kernels.sum(axis=0).reshape(width, height, channels, filters).swapaxes(0, 1), biases.sum(axis=0)
 
 
@@ -130,16 +132,20 @@ def _sum_pixels(pixels: np.ndarray) -> np.ndarray:
 
 
 @derivatives(
-    lambda g, y, grad, kernel, _, stride: _linear_part(g, kernel, stride),
-    lambda g, y, grad, kernel, _, stride: conv2d_weight_grads(g, grad, kernel.shape, stride)[0],
+    lambda g, y, grad, kernel, _, *spacing: _linear_part(g, kernel, *spacing),
+    lambda g, y, grad, kernel, _, *spacing: conv2d_weight_grads(g, grad, kernel.shape, *spacing)[0],
 )
 @primitive
-def conv2d_input_grad(grad: np.ndarray, kernel: np.ndarray, shape: Shape, stride: Pair) -> np.ndarray:
+def conv2d_input_grad(
+    grad: np.ndarray, kernel: np.ndarray, shape: Shape, stride: Pair, dilation: Pair = (1, 1)
+) -> np.ndarray:
     """The gradient of the input, which had this `shape`: `conv2d`'s steps undone, last first.
 
     Along a row, that is a convolution with the mirrored kernel. With a stride of s, every s-th column of the input
     met only every s-th column of the kernel, so there are s smaller convolutions.
     """
+    if method := _other_method(kernel.shape, shape[3], dilation):
+        return (by_mirroring if method is depthwise else taps.input_grad)(grad, kernel, shape, stride, dilation)
     (height, width, channels, _), (n, _, across, _), step = kernel.shape, grad.shape, stride[1]
     margin = (width - 1) // step
     padded = by_pixel(pad(grad, ((0, 0), (margin, -(-shape[2] // step) - across)), 0.0))
@@ -161,4 +167,29 @@ def _add_columns(matrix: np.ndarray, windows: np.ndarray, result: np.ndarray, st
         for row in range(len(matrix) // channels):
             result[row::step, columns][:down] += stacked[:, :, row * channels : (row + 1) * channels]
 
-    share_out(add, _runs(across, down * across * n * matrix.size))
+    share_out(add, runs(across, down * across * n * matrix.size))
+
+
+def by_mirroring(grad: np.ndarray, kernel: np.ndarray, shape: Shape, stride: Pair, dilation: Pair) -> np.ndarray:
+    """`conv2d_input_grad` as convolutions of `grad`: one for each set of taps that met the same pixels."""
+    height, width, inputs, filters = kernel.shape
+    if inputs == 1 and filters > shape[3]:  # as `depthwise.for_each_filter` had it
+        of_copies = by_mirroring(grad, kernel, (*shape[:3], filters), stride, dilation)
+        return sum_across(of_copies.reshape(*shape, -1))[..., 0]
+    swapped = kernel.reshape(height, width, inputs, shape[3] // inputs, -1).swapaxes(2, 4)
+    swapped = swapped.reshape(height, width, -1, shape[3])
+    common = np.gcd(stride, dilation)
+    (down, across), gaps = (stride // common).tolist(), tuple((dilation // common).tolist())
+
+    def of_taps(i: int, j: int) -> np.ndarray:
+        mirrored = swapped[i::down, j::across][::-1, ::-1]
+        rows, columns = ((span - 1, span - 1) for span in taps.spans(mirrored.shape, gaps))
+        return _linear_part(pad(grad, (rows, columns), 0.0), mirrored, (1, 1), gaps)
+
+    if stride == (1, 1):
+        return of_taps(0, 0)
+    result = np.zeros_like(grad, shape=shape)
+    for i, j in itertools.product(range(min(down, height)), range(min(across, width))):
+        met, part = result[:, i * dilation[0] :: stride[0], j * dilation[1] :: stride[1]], of_taps(i, j)
+        met[:, : part.shape[1], : part.shape[2]] = part
+    return result

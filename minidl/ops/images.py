@@ -15,6 +15,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from minidl.ops.forms import derivatives, primitive
+from minidl.ops.products import piece_count
 from minidl.support import Pair, Shape
 
 type Margins = tuple[Pair, Pair]  # (top, bottom), (left, right)
@@ -47,6 +48,20 @@ def matching(values: np.ndarray, x: np.ndarray) -> np.ndarray:
     if not (is_by_pixel(x) and type(values) is np.ndarray and values.ndim == 1):
         return values
     return values.repeat(len(x)).reshape(-1, len(x)).T.reshape(len(x), *[1] * (x.ndim - 2), -1)
+
+
+def runs(length: int, multiplications: int) -> list[slice]:
+    """A line of pixels in even parts, for threads to share."""
+    count = min(piece_count(multiplications), length)
+    return [slice(length * i // count, length * (i + 1) // count) for i in range(count)]
+
+
+def tiles(shape: Shape, multiplications: int) -> list[Tile]:
+    """Pixels of `(down, across, ...)` in bands of rows, or a single row in parts."""
+    down, across = shape[:2]
+    if down == 1:
+        return [(slice(0, 1), columns) for columns in runs(across, multiplications)]
+    return [(rows, slice(0, across)) for rows in runs(down, multiplications)]
 
 
 def _taps(shape: Shape, size: Pair, stride: Pair) -> Iterator[Tile]:

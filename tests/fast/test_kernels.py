@@ -135,6 +135,27 @@ def test_convolution(n, size, stride, extra, data, density, seed):
     assert_agrees(both_passes, x, random(seed, *size, channels, filters), random(seed, filters), grad)
 
 
+@examples(200)
+@given(st.sampled_from([1, 2, 8]), pairs, pairs, pairs, st.sampled_from([0, 10**6]), st.data(), seeds)
+def test_convolution_with_groups_and_dilation(n, size, stride, dilation, cached, data, seed):
+    groups, inputs, outputs = (data.draw(st.sampled_from([1, 1, 2, 3, 17])) for _ in range(3))
+    extra = [data.draw(st.integers(0, 6)) for _ in range(2)]
+    x = random(seed, n, *np.add(ops.taps.spans(size, dilation), extra), groups * inputs)
+    grad = random(seed, n, extra[0] // stride[0] + 1, extra[1] // stride[1] + 1, groups * outputs)
+    arguments = x, random(seed, *size, inputs, groups * outputs), random(seed, groups * outputs), grad
+
+    def both_passes(x, kernel, bias, grad):
+        y, saved = ops.conv2d(x, kernel, bias, stride, dilation)
+        weight_grads = ops.conv2d_weight_grads(saved, grad, kernel.shape, stride, dilation)
+        return y, *weight_grads, ops.conv2d_input_grad(grad, kernel, x.shape, stride, dilation)
+
+    with mock.patch.object(primitives, "CACHED", cached):
+        assert_agrees(both_passes, *arguments)
+        alone = replayed(both_passes, *arguments)
+        with on_threads(3):
+            np.testing.assert_equal(replayed(both_passes, *arguments), alone)
+
+
 @examples(40)
 @given(st.integers(1, 19), st.tuples(st.integers(3, 9), st.integers(3, 9)), st.sampled_from([1, 4, 1000]), seeds)
 def test_winograds_convolution_in_chunks_on_any_number_of_threads(n, image, chunk, seed):

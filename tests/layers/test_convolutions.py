@@ -103,7 +103,7 @@ def test_a_depthwise_recording_does_not_grow_with_the_channels():
 
     def arrays_made(channels):
         tape = Counting()
-        md.ops.taps.convolve(tape.argument((2, 5, 5, channels)), tape.argument((3, 3, 1, channels)), (1, 1), (1, 1))
+        md.ops.conv2d(*map(tape.argument, [(2, 5, 5, channels), (3, 3, 1, channels), (channels,)]), (1, 1))
         return tape.count
 
     assert 0 < arrays_made(4) == arrays_made(512)

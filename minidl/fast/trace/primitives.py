@@ -14,9 +14,14 @@ from minidl.fast.passes.memory import offsets
 from minidl.fast.trace import winograd
 from minidl.fast.trace.matrices import product
 from minidl.fast.trace.symbols import Recorder, Symbol
-from minidl.ops import activations
+from minidl.ops import activations, depthwise, feature_sums
+from minidl.ops.convolution import by_mirroring
 from minidl.ops.images import Margins, window_counts
+from minidl.ops.taps import spans, under_each
 from minidl.support.arguments import Pair, Shape
+from minidl.support.lanes import MOST_LANES
+
+CACHED = 150_000  # a larger array has left the cache by the time it is read again
 
 
 def record(tape: Recorder, name: str, args: Any) -> Any:
@@ -66,68 +71,105 @@ def _within_wide(kernel_shape: Shape, abreast: int, step: int) -> tuple[Shape, l
     return (height, width + (abreast - 1) * step, channels, abreast * filters), places
 
 
-def conv2d(x: Symbol, kernel: Symbol, bias: Symbol, stride: Pair) -> tuple[Symbol, Symbol]:
-    x, filters = x.plain(), kernel.shape[3]
-    kernel, bias = _expect(kernel, (*kernel.shape[:2], x.shape[3], filters)), _expect(bias, (filters,))
-    grid, steps = _windows(x, kernel.shape, stride)
-    if winograd.is_quicker(x.shape, kernel.shape, stride):
+def _groups(shape: Shape, kernel_shape: Shape) -> int:
+    groups, left_over = divmod(shape[3], kernel_shape[2])
+    if left_over or not groups or kernel_shape[3] % groups:
+        raise ValueError(f"A kernel of shape {kernel_shape} does not fit images of shape {shape}.")
+    return groups
+
+
+def _places(x: Symbol, kernel_shape: Shape, dilation: Pair) -> np.ndarray:
+    """Where the values of a window are, in the first group."""
+    return offsets(kernel_shape[:3], (x.strides[1] * dilation[0], x.strides[2] * dilation[1], 1))
+
+
+def conv2d(x: Symbol, kernel: Symbol, bias: Symbol, stride: Pair, dilation: Pair = (1, 1)) -> tuple[Symbol, Symbol]:
+    x, filters, groups = x.plain(), kernel.shape[3], _groups(x.shape, kernel.shape)
+    kernel, bias = _expect(kernel, kernel.shape[:4]), _expect(bias, (filters,))
+    grid, steps = _windows(x, spans(kernel.shape, dilation), stride)
+    if depthwise.is_depthwise(kernel.shape, x.shape[3]):
+        under = under_each(depthwise.for_each_filter(x, filters), kernel.shape, stride, dilation)
+        return sum(map(operator.mul, under, kernel.reshape(-1, filters), strict=True), bias), x
+    is_plain = groups == 1 and dilation == (1, 1)
+    if is_plain and winograd.is_quicker(x.shape, kernel.shape, stride):
         return winograd.conv2d(x, kernel, bias), x
-    if (abreast := _abreast(kernel.shape, grid[2], stride[1])) > 1:
+    if is_plain and (abreast := _abreast(kernel.shape, grid[2], stride[1])) > 1:
         shape, places = _within_wide(kernel.shape, abreast, stride[1])
         wide, biases = _filled(x, shape, 0), _filled(x, (abreast, filters), bias).reshape(-1)
         for place in places:
             wide[place] = kernel
         return conv2d(x, wide, biases, (stride[0], stride[1] * abreast))[0].reshape(*grid, filters), x
-    y = x.tape.new((*grid, filters))
-    windows = Left(x, offsets(grid, steps), offsets(kernel.shape[:3], x.strides[1:]))
-    product(Result(y), windows, Right(kernel), filters, start=bias)
-    return y, x
+    width = filters // groups
+    y, places = x.tape.new((groups, *grid, width)), _places(x, kernel.shape, dilation)
+    windows = Left(x, offsets(grid, steps), places, starts=offsets((groups,), kernel.shape[2:3]))
+    weights = Right(kernel, offsets(places.shape, (filters,)), starts=offsets((groups,), (width,)))
+    if groups == 1:
+        product(Result(y), windows, weights, filters, start=bias)
+        return y[0], x
+    product(Result(y), windows, weights, width)
+    return (y.transpose(1, 2, 3, 0, 4) + bias.reshape(groups, width)).reshape(*grid, filters), x
 
 
-def conv2d_weight_grads(x: Symbol, grad: Symbol, kernel_shape: Shape, stride: Pair) -> tuple[Symbol, Symbol]:
-    grad = _expect(grad, (*_windows(x, kernel_shape, stride)[0], kernel_shape[3]))
-    return _kernel_grad(x.plain(), grad, kernel_shape, stride), grad.sum(axis=(0, 1, 2))
+def conv2d_weight_grads(
+    x: Symbol, grad: Symbol, kernel_shape: Shape, stride: Pair, dilation: Pair = (1, 1)
+) -> tuple[Symbol, Symbol]:
+    grad = _expect(grad, (*_windows(x, spans(kernel_shape, dilation), stride)[0], kernel_shape[3]))
+    bias_grad = feature_sums(grad)  # first, so that it joins the formula that made the gradient
+    return _kernel_grad(x.plain(), grad, kernel_shape, stride, dilation), bias_grad
 
 
-def _kernel_grad(x: Symbol, grad: Symbol, kernel_shape: Shape, stride: Pair) -> Symbol:
-    height, width, channels, filters = kernel_shape
-    grid, steps = _windows(x, kernel_shape, stride)
-    if winograd.is_quicker(x.shape, kernel_shape, stride):
+def _kernel_grad(x: Symbol, grad: Symbol, kernel_shape: Shape, stride: Pair, dilation: Pair) -> Symbol:
+    (height, width, channels, filters), groups = kernel_shape, _groups(x.shape, kernel_shape)
+    grid, steps = _windows(x, spans(kernel_shape, dilation), stride)
+    if depthwise.is_depthwise(kernel_shape, x.shape[3]):
+        under = under_each(depthwise.for_each_filter(x, filters), kernel_shape, stride, dilation)
+        return np.stack([feature_sums(pixels * grad) for pixels in under]).reshape(kernel_shape)
+    is_plain = groups == 1 and dilation == (1, 1)
+    if is_plain and winograd.is_quicker(x.shape, kernel_shape, stride):
         return winograd.kernel_grad(x, grad)
-    starts = offsets(grid, steps)
-    if width * channels >= 2 * LANES:
+    if is_plain and width * channels >= 2 * LANES and grad.size < CACHED:
         # A window's rows fill the vectors, so the gradient goes on the left, where its many zeros are skipped.
         result, by_filter = x.tape.new((filters, height * width * channels)), grad.reshape(-1, filters).T.plain()
+        starts = offsets(grid, steps)
         a = Left(by_filter, offsets((filters,), (len(starts),)), offsets((len(starts),), (1,)), skipping.ALONG_K)
         b = Right(x, starts, x.strides[1], checked_starts=offsets((), ()), checked_runs=1, checked_length=x.size)
         product(Result(result), a, b, width * channels, segments=height, row_unit=products.TALL)
         return result.T.plain().reshape(kernel_shape)
-    if (abreast := _abreast(kernel_shape, grid[2], stride[1])) > 1:
+    if is_plain and (abreast := _abreast(kernel_shape, grid[2], stride[1])) > 1:
         shape, places = _within_wide(kernel_shape, abreast, stride[1])
-        wide = _kernel_grad(x, grad, shape, (stride[0], stride[1] * abreast))
+        wide = _kernel_grad(x, grad, shape, (stride[0], stride[1] * abreast), dilation)
         return functools.reduce(operator.add, (wide[place] for place in places))
-    result = x.tape.new(kernel_shape)
-    product(Result(result), Left(x, offsets(kernel_shape[:3], x.strides[1:]), starts), Right(grad), filters)
-    return result
+    # A large batch is summed in pieces, so that each thread reads the images that it has just made, and no others.
+    pieces = math.gcd(len(x), MOST_LANES) if grad.size >= CACHED else 1
+    stack, starts = (pieces, groups), offsets((len(x) // pieces, *grid[1:]), steps)
+    result = x.tape.new((*stack, height * width * channels, filters // groups))
+    a = Left(x, _places(x, kernel_shape, dilation), starts, starts=offsets(stack, (x.size // pieces, channels)))
+    b = Right(grad, offsets(starts.shape, (filters,)), starts=offsets(stack, (grad.size // pieces, filters // groups)))
+    product(Result(result), a, b, filters // groups)
+    return result.sum(axis=0).swapaxes(0, 1).reshape(kernel_shape)
 
 
-def conv2d_input_grad(grad: Symbol, kernel: Symbol, shape: Shape, stride: Pair) -> Symbol:
+def conv2d_input_grad(grad: Any, kernel: Any, shape: Shape, stride: Pair, dilation: Pair = (1, 1)) -> Any:
     height, width, channels, filters = kernel.shape
-    result = _expect(grad.tape.new(shape), (*shape[:3], channels))
-    (n, down, across), (image, row, column) = _windows(result, kernel.shape, stride)
+    result = _expect(grad.tape.new(shape), shape)
+    (n, down, across), (image, row, column) = _windows(result, spans(kernel.shape, dilation), stride)
     grad = _expect(grad, (n, down, across, filters))
-    if winograd.is_quicker(shape, kernel.shape, stride):
+    if _groups(shape, kernel.shape) > 1:
+        return by_mirroring(grad, kernel, shape, stride, dilation)
+    if dilation == (1, 1) and winograd.is_quicker(shape, kernel.shape, stride):
         return winograd.input_grad(grad, kernel.plain(), shape)
-    result[...], by_filter = 0, kernel.reshape(-1, filters).T.plain()
     # Windows overlap, but not one kernel row of those at different heights: so go down the columns.
     # Where those are too short, as in a sequence, a tile takes the same window of several images.
     group = products.TALL if 2 * down <= products.TALL and n % products.TALL == 0 else 1
     order, tallest = (n // group, across, down, group), max(group, down)
     pixels = offsets(order, (group * grad.strides[0], grad.strides[2], grad.strides[1], grad.strides[0]))
-    out = Result(result, offsets(order, (group * image, column, row, image)), result.strides[1], tallest)
     a = Left(grad, pixels, offsets((filters,), (1,)), skipping.ALONG_K)
     row_unit = math.lcm(group * down * across, min(tallest, products.TALL))
-    product(out, a, Right(by_filter), width * channels, segments=height, start=result, start_moves=1, row_unit=row_unit)
+    result[...], run = 0, width if dilation[1] == 1 else 1  # the taps that lie side by side
+    for first in range(0, width, run):
+        met, by_filter = result[:, :, first * dilation[1] :], kernel[:, first : first + run].reshape(-1, filters).T
+        out = Result(met, offsets(order, (group * image, column, row, image)), result.strides[1] * dilation[0], tallest)
+        product(out, a, Right(by_filter.plain()), run * channels, height, start=met, start_moves=1, row_unit=row_unit)
     return result
 
 
