@@ -14,6 +14,7 @@ from minidl import ops
 pytest.importorskip("minidl.fast", exc_type=ImportError)
 
 from minidl.fast import run_primitive
+from minidl.fast.kernels.products import SCRATCH_VALUES
 from minidl.fast.passes import memory
 from minidl.fast.sharing import Sharing
 from minidl.fast.tape import Tape
@@ -157,9 +158,9 @@ def test_convolution_with_groups_and_dilation(n, size, stride, dilation, cached,
 
 
 @examples(40)
-@given(st.integers(1, 19), st.tuples(st.integers(3, 9), st.integers(3, 9)), st.sampled_from([1, 4, 1000]), seeds)
-def test_winograds_convolution_in_chunks_on_any_number_of_threads(n, image, chunk, seed):
-    channels, filters = np.random.default_rng(seed).choice([1, 5, 16, 19], 2).tolist()
+@given(st.sampled_from([1, 2, 7, 19, 70]), st.tuples(st.integers(3, 12), st.integers(3, 12)), seeds)
+def test_winograds_convolution_on_any_number_of_threads(n, image, seed):
+    channels, filters = np.random.default_rng(seed).choice([1, 5, 16, 19, 64, 67, 130], 2).tolist()
     x, grad = random(seed, n, *image, channels), random(seed, n, image[0] - 2, image[1] - 2, filters)
     arguments = x, random(seed, 3, 3, channels, filters), random(seed, filters), grad
 
@@ -168,11 +169,12 @@ def test_winograds_convolution_in_chunks_on_any_number_of_threads(n, image, chun
         weight_grads = ops.conv2d_weight_grads(saved, grad, kernel.shape, (1, 1))
         return y, *weight_grads, ops.conv2d_input_grad(grad, kernel, x.shape, (1, 1))
 
-    with mock.patch.multiple(winograd, is_quicker=lambda *_: True, _chunk_size=lambda *_: chunk):
+    with mock.patch.object(winograd, "is_quicker", lambda *_: True):
         assert_agrees(both_passes, *arguments)
         alone = replayed(both_passes, *arguments)
-        with on_threads(3):
-            np.testing.assert_equal(replayed(both_passes, *arguments), alone)
+        for threads in 2, 3:
+            with on_threads(threads):
+                np.testing.assert_equal(replayed(both_passes, *arguments), alone)
 
 
 def test_a_winograd_output_depends_on_its_window_alone():
@@ -187,15 +189,8 @@ def test_a_winograd_output_depends_on_its_window_alone():
     assert (y[0, :-1] == y[0, 0, 0]).all()  # so a pooling breaks the ties of a plain background as NumPy does
 
 
-def test_convolutions_in_a_row_wait_for_each_others_chunks():
-    x, kernel = random(0, 24, 12, 12, 4), random(0, 3, 3, 4, 4)
-
-    def twice(x, kernel, bias):
-        return ops.conv2d(ops.conv2d(x, kernel, bias, (1, 1))[0], kernel, bias, (1, 1))[0]
-
-    sizes = mock.patch.multiple(winograd, is_quicker=lambda *_: True, _chunk_size=lambda shape, _: shape[1] - 9)
-    with sizes, on_threads(3):
-        assert_agrees(twice, x, kernel, random(0, 4))
+def test_winograds_terms_fit_the_scratch_memory():
+    assert 3 * 16 * winograd.winograd.TERM <= SCRATCH_VALUES
 
 
 @given(small, pairs, pairs, st.tuples(st.integers(0, 7), st.integers(0, 7)), st.sampled_from([1, 3, 16, 37]), seeds)
