@@ -160,7 +160,7 @@ def test_convolution_with_groups_and_dilation(n, size, stride, dilation, cached,
 @examples(40)
 @given(st.sampled_from([1, 2, 7, 19, 70]), st.tuples(st.integers(3, 12), st.integers(3, 12)), seeds)
 def test_winograds_convolution_on_any_number_of_threads(n, image, seed):
-    channels, filters = np.random.default_rng(seed).choice([1, 5, 16, 19, 64, 67, 130], 2).tolist()
+    channels, filters = np.random.default_rng(seed).choice([1, 5, 16, 19, 64, 67, 270], 2).tolist()
     x, grad = random(seed, n, *image, channels), random(seed, n, image[0] - 2, image[1] - 2, filters)
     arguments = x, random(seed, 3, 3, channels, filters), random(seed, filters), grad
 
@@ -190,7 +190,7 @@ def test_a_winograd_output_depends_on_its_window_alone():
 
 
 def test_winograds_terms_fit_the_scratch_memory():
-    assert 3 * 16 * winograd.winograd.TERM <= SCRATCH_VALUES
+    assert 16 * winograd.TERM <= SCRATCH_VALUES
 
 
 @given(small, pairs, pairs, st.tuples(st.integers(0, 7), st.integers(0, 7)), st.sampled_from([1, 3, 16, 37]), seeds)

@@ -15,14 +15,14 @@ from minidl.fast.kernels import pointers
 from minidl.fast.kernels import vectors as v
 from minidl.fast.kernels.compiling import INT64, LANES, Floats, Int, Table, cases, compiled, instruction
 from minidl.fast.kernels.pointers import at
-from minidl.fast.kernels.tiles import TALL_VECTORS, add_tiles, tile_width
+from minidl.fast.kernels.tiles import TALL, TALL_VECTORS, add_tiles, tile_width
 
 A = np.array([[1, 0], [1, 1], [1, -1], [0, 1]])
 G = np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2
 B = np.array([[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, -1, 0, 1]])
 IN_EVERY_OUTPUT = 5  # the term that A adds to all four, and so the one for the bias
-BLOCK = 64  # the side of the matrices that are multiplied at a time. The terms of three stay in the cache.
-TERM = BLOCK * BLOCK + 16  # how far apart those terms are; a power of two would crowd the cache
+#: The values that one term of `a`, `b` and `out` may have at a time. A power of two would crowd the cache.
+TERM = 13_136
 #: The bits of `edges`: a square's last row or column is outside the image, or no square is above it or left of it.
 NO_BOTTOM, NO_RIGHT, TOPMOST, LEFTMOST = 1, 2, 4, 8
 
@@ -37,6 +37,12 @@ class Squares(NamedTuple):
     down: Int  # the strides within a square
     across: Int
     ahead: Int  # how far on the values are that will soon be needed
+
+
+class Size(NamedTuple):
+    height: Int
+    depth: Int
+    width: Int
 
 
 def _between(b: Any, matrix: np.ndarray, square: list[Any]) -> list[Any]:
@@ -91,29 +97,31 @@ def _convert(terms: Floats, pitches: Table, x: Squares, rows: Any, columns: Any,
 
 
 def winograd(
-    out: Squares, a: Squares, b: Squares, height: Int, depth: Int, width: Int, pieces: Int, bias: Floats, zeros: Floats,
-    row_unit: Int, in_turn: Table, pitches: Table, scratch: Floats, part: Int, parts: Int,
+    out: Squares, a: Squares, b: Squares, size: Size, block: Size, pieces: Int, bias: Floats, zeros: Floats,
+    row_unit: Int, in_turn: Table, a_pitches: Table, pitches: Table, scratch: Floats, part: Int, parts: Int,
 ) -> None:  # fmt: skip
     """`out = a @ b + bias`, term by term. For kernels, `a` is transposed, and each of `pieces` of the depth gives one.
 
     Threads share out the pieces, or else the rows in multiples of `row_unit`, or the columns if that is 0.
     """
+    height, depth, width = size
     first_piece, last_piece, is_transposed, held = 0, pieces, out.side == 3, (-1, -1)
     if pieces % parts == 0:
         (first_piece, last_piece), part, parts = pointers.share(pieces, 1, part, parts), 0, 1
     top, bottom = pointers.share(height, row_unit, part, parts) if row_unit else (0, height)
     left, right = (0, width) if row_unit else pointers.share(width, LANES, part, parts)
-    a_terms, b_terms, sums = scratch, at(scratch, 16 * TERM), at(scratch, 32 * TERM)
-    a_rows, a_columns = (in_turn, pitches) if is_transposed else (pitches, in_turn)
+    sums, b_terms = scratch, at(scratch, block.height * block.width)
+    a_terms = at(b_terms, block.depth * block.width)
+    a_rows, a_columns = (in_turn, a_pitches) if is_transposed else (a_pitches, in_turn)
     for piece in range(first_piece, last_piece):
         first, last = pointers.share(depth, 1, piece, pieces)
-        for m in range(top, bottom, BLOCK):
-            for n in range(left, right, BLOCK):
-                rows, columns = range(m, min(m + BLOCK, bottom)), range(n, min(n + BLOCK, right))
-                for k in range(first, last, BLOCK):
-                    inner = range(k, min(k + BLOCK, last))
+        for m in range(top, bottom, block.height):
+            for n in range(left, right, block.width):
+                rows, columns = range(m, min(m + block.height, bottom)), range(n, min(n + block.width, right))
+                for k in range(first, last, block.depth):
+                    inner = range(k, min(k + block.depth, last))
                     squares, channels = (inner, rows) if is_transposed else (rows, inner)
-                    _convert(a_terms, pitches, a, squares, channels, False)
+                    _convert(a_terms, a_pitches, a, squares, channels, False)
                     if held != (k, n):
                         _convert(b_terms, pitches, b, inner, columns, False)
                     held = k, n
@@ -125,7 +133,7 @@ def winograd(
                             add_tiles(
                                 at(sums, shift), pitches, at(sums, shift) if k > first else start, int(k > first),
                                 at(a_terms, term * TERM), a_rows, a_columns, at(b_terms, shift), pitches, in_turn,
-                                len(inner), len(rows), BLOCK, taken, False,
+                                len(inner), len(rows), len(rows) + TALL, taken, False,
                             )  # fmt: skip
                             done += taken
                 _convert(sums, pitches, out, range(piece * height + m, piece * height + rows.stop), columns, True)

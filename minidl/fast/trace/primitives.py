@@ -14,7 +14,7 @@ from minidl.fast.passes.memory import offsets
 from minidl.fast.trace import winograd
 from minidl.fast.trace.matrices import product
 from minidl.fast.trace.symbols import Recorder, Symbol
-from minidl.ops import activations, depthwise, feature_sums
+from minidl.ops import activations, depthwise
 from minidl.ops.convolution import by_mirroring
 from minidl.ops.images import Margins, window_counts
 from minidl.ops.taps import spans, under_each
@@ -100,9 +100,9 @@ def conv2d(x: Symbol, kernel: Symbol, bias: Symbol, stride: Pair, dilation: Pair
             wide[place] = kernel
         return conv2d(x, wide, biases, (stride[0], stride[1] * abreast))[0].reshape(*grid, filters), x
     width = filters // groups
-    y, places = x.tape.new((groups, *grid, width)), _places(x, kernel.shape, dilation)
-    windows = Left(x, offsets(grid, steps), places, starts=offsets((groups,), kernel.shape[2:3]))
-    weights = Right(kernel, offsets(places.shape, (filters,)), starts=offsets((groups,), (width,)))
+    y, window = x.tape.new((groups, *grid, width)), _places(x, kernel.shape, dilation)
+    windows = Left(x, offsets(grid, steps), window, starts=offsets((groups,), kernel.shape[2:3]))
+    weights = Right(kernel, offsets(window.shape, (filters,)), starts=offsets((groups,), (width,)))
     if groups == 1:
         product(Result(y), windows, weights, filters, start=bias)
         return y[0], x
@@ -114,7 +114,7 @@ def conv2d_weight_grads(
     x: Symbol, grad: Symbol, kernel_shape: Shape, stride: Pair, dilation: Pair = (1, 1)
 ) -> tuple[Symbol, Symbol]:
     grad = _expect(grad, (*_windows(x, spans(kernel_shape, dilation), stride)[0], kernel_shape[3]))
-    bias_grad = feature_sums(grad)  # first, so that it joins the formula that made the gradient
+    bias_grad = grad.sum(axis=(0, 1, 2))  # first, so that it joins the formula that made the gradient
     return _kernel_grad(x.plain(), grad, kernel_shape, stride, dilation), bias_grad
 
 
@@ -123,7 +123,8 @@ def _kernel_grad(x: Symbol, grad: Symbol, kernel_shape: Shape, stride: Pair, dil
     grid, steps = _windows(x, spans(kernel_shape, dilation), stride)
     if depthwise.is_depthwise(kernel_shape, x.shape[3]):
         under = under_each(depthwise.for_each_filter(x, filters), kernel_shape, stride, dilation)
-        return np.stack([feature_sums(pixels * grad) for pixels in under]).reshape(kernel_shape)
+        sums: Any = np.stack([(pixels * grad).sum(axis=(0, 1, 2)) for pixels in under])
+        return sums.reshape(kernel_shape)
     is_plain = groups == 1 and dilation == (1, 1)
     if is_plain and winograd.is_quicker(x.shape, kernel_shape, stride):
         return winograd.kernel_grad(x, grad)
@@ -156,6 +157,8 @@ def conv2d_input_grad(grad: Any, kernel: Any, shape: Shape, stride: Pair, dilati
     grad = _expect(grad, (n, down, across, filters))
     if _groups(shape, kernel.shape) > 1:
         return by_mirroring(grad, kernel, shape, stride, dilation)
+    if (height, width) == stride == (1, 1):  # nothing overlaps, so there is nothing to add to
+        return grad @ kernel[0, 0].T.plain()
     if dilation == (1, 1) and winograd.is_quicker(shape, kernel.shape, stride):
         return winograd.input_grad(grad, kernel.plain(), shape)
     # Windows overlap, but not one kernel row of those at different heights: so go down the columns.

@@ -9,11 +9,13 @@ from minidl.fast.kernels import winograd
 from minidl.fast.kernels.compiling import LANES
 from minidl.fast.kernels.machine import SCRATCH, flattened
 from minidl.fast.kernels.tiles import TALL
-from minidl.fast.kernels.winograd import BLOCK, Squares
+from minidl.fast.kernels.winograd import TERM, Size, Squares
 from minidl.fast.passes.memory import Buffer, Place, offsets
 from minidl.fast.trace.symbols import Symbol
 from minidl.support.arguments import Pair, Shape
 from minidl.support.lanes import MOST_LANES
+
+BLOCK = 64  # the side of the matrices that are multiplied at a time
 
 
 def is_quicker(image_shape: Shape, kernel_shape: Shape, stride: Pair) -> bool:
@@ -44,17 +46,26 @@ def _of_images(x: Symbol, side: int) -> Squares:
 
 def _of_kernels(kernels: Symbol) -> Squares:
     (stack, down, across, channel, _), rows = kernels.strides, (len(kernels), kernels.shape[3])
-    return Squares(kernels, offsets(rows, (stack, channel)), offsets(rows, (0, 0)), 3, down, across, 4 * channel)
+    return Squares(kernels, offsets(rows, (stack, channel)), offsets(rows, (0, 0)), 3, down, across, 2 * channel)
+
+
+def _block(size: Size) -> Size:
+    """With few rows it is wide, as the time then goes on reading the kernel, and memory delivers long runs fastest."""
+    height, depth, width = (-(-length // 16) * 16 for length in size)
+    height = min(height, BLOCK)
+    width = min(width, BLOCK // height * BLOCK)
+    return Size(height, min(depth, BLOCK, (TERM - height * width) // (height + width) // 16 * 16), width)
 
 
 def _record(out: Squares, a: Squares, b: Squares, unit: int, pieces: int = 1, bias: Symbol | None = None) -> None:
-    tape, height, depth, width = out.values.tape, len(out.starts) // pieces, len(b.starts), b.values.shape[-1]
-    zeros, pitch = tape.symbol(np.zeros(width, np.float32)), -(-max(a.values.shape[-1], width) // LANES) * LANES
+    tape, size = out.values.tape, Size(len(out.starts) // pieces, len(b.starts), b.values.shape[-1])
+    block = _block(size)
+    zeros, in_turn = tape.symbol(np.zeros(size.width, np.float32)), offsets((max(block),), (1,))
     tape.call(
-        winograd.winograd, 8 * height * depth * -(-width // LANES),
-        **flattened(out=out, a=a, b=b), height=height, depth=depth, width=width, pieces=pieces,
-        bias=zeros if bias is None else bias, zeros=zeros, row_unit=unit if height >= max(4 * unit, width) else 0,
-        in_turn=offsets((BLOCK,), (1,)), pitches=offsets((BLOCK,), (min(pitch, BLOCK),)),
+        winograd.winograd, 8 * size.height * size.depth * -(-size.width // LANES),
+        **flattened(out=out, a=a, b=b, size=size, block=block), pieces=pieces, bias=zeros if bias is None else bias,
+        zeros=zeros, row_unit=unit if size.height >= max(4 * unit, size.width) else 0, in_turn=in_turn,
+        a_pitches=in_turn * (block.height if out.side == 3 else block.depth), pitches=in_turn * block.width,
         scratch=Place(Buffer(slot=SCRATCH)),
     )  # fmt: skip
 
