@@ -15,6 +15,13 @@ HERE = Path(__file__).resolve().parent
 PYODIDE = "pyodide@314"
 PYODIDE_FILES = ["pyodide.mjs", "pyodide.asm.mjs", "pyodide.asm.wasm", "pyodide-lock.json", "python_stdlib.zip"]
 LIBRARIES = ["numpy", "threadpoolctl"]  # all that training imports
+RUN_UNDER_PYODIDE = """
+import { loadPyodide } from "./pyodide.mjs";
+const pyodide = await loadPyodide();
+pyodide.mountNodeFS("/runtime", process.cwd());
+pyodide.FS.chdir("/runtime");
+pyodide.runPython(process.argv[1]);
+"""
 
 
 def fetch_pyodide(folder: Path) -> None:
@@ -36,6 +43,11 @@ def fetch_wheels(folder: Path) -> None:
     (folder / "wheels.json").write_text(json.dumps(sorted(wheel.name for wheel in folder.glob("*.whl"))))
 
 
+def precompile(folder: Path) -> None:
+    program = (HERE / "precompile.py").read_text(encoding="utf-8")
+    subprocess.run(["node", "--input-type=module", "--eval", RUN_UNDER_PYODIDE, program], cwd=folder, check=True)
+
+
 def main() -> None:
     runtime = HERE / "runtime"
     with tempfile.TemporaryDirectory() as scratch:  # so that a failure leaves the old folder whole
@@ -44,8 +56,9 @@ def main() -> None:
         try:
             fetch_pyodide(fresh)
             fetch_wheels(fresh)
+            precompile(fresh)
         except subprocess.CalledProcessError as error:
-            sys.exit(f"Nothing was changed, because this failed: {' '.join(map(str, error.cmd))}")
+            sys.exit(f"Nothing was changed, because {Path(error.cmd[0]).name} failed as shown above.")
         shutil.rmtree(runtime, ignore_errors=True)
         shutil.move(fresh, runtime)
     print(f"Filled {runtime}")
