@@ -88,7 +88,8 @@ def test_matrix_product(rows, depth, width, density, a_transposed, b_transposed,
 
 @pytest.mark.parametrize("density", [0.1, 0.7, 1.0])
 @pytest.mark.parametrize(
-    ("rows", "depth", "width"), [(101, 300, 1100), (133, 600, 139), (67, 40, 4500), (3, 800, 601), (1, 701, 640)]
+    ("rows", "depth", "width"),
+    [(101, 300, 1100), (133, 600, 139), (67, 40, 4500), (3, 800, 601), (1, 701, 640), (37, 700, 901), (29, 7000, 64)],
 )
 def test_products_that_are_packed_and_cut_into_blocks(rows, depth, width, density):
     a, b = random(0, rows, depth, density=density), random(0, depth, width)

@@ -18,9 +18,10 @@ from minidl.fast.kernels.tiles import FLAT_VECTORS, TALL, TALL_VECTORS, add_tile
 MOST_DEPTH, BLOCK_VALUES = 512, 100_000  # how much of `b` to work on at a time
 LARGE = 4 * BLOCK_VALUES  # such a `b` is not in the cache
 _PANEL, _STRIP = TALL_VECTORS * LANES, 3 * TALL  # how many columns of `b`, and rows of `a`, are packed side by side
+_PANEL_LINES = (_PANEL + 30) // 16  # of the cache, in each of its rows, wherever they start
 _BAND = 192  # the rows of `a` that meet one panel of `b` before the next; twice as many if they are short
-# In the scratch memory: the list of k, five tables, a packed band of `a`, and packed panels of `b`.
-_A_LIVE, _B_LIVE, _A_ROWS, _A_TABLE, _B_TABLE, _PACKED_A = range(MOST_DEPTH + 80, 7 * MOST_DEPTH, MOST_DEPTH + 80)
+# In the scratch memory: the list of k, six tables, a packed band of `a`, and packed panels of `b`.
+_A_LIVE, _B_LIVE, _A_ROWS, _A_TABLE, _B_TABLE, _LINES, _PACKED_A = ((MOST_DEPTH + 80) * i for i in range(1, 8))
 _PACKED_B = _PACKED_A + _BAND * (MOST_DEPTH + 8)
 SCRATCH_VALUES = _PACKED_B + BLOCK_VALUES + 2 * _PANEL * MOST_DEPTH
 
@@ -109,14 +110,17 @@ def _multiply(
         lists[_A_TABLE + k], lists[_B_TABLE + k] = k * _STRIP, k * _PANEL
     for i in range(min(band, bottom - top) if packs_a else 0):
         lists[_A_ROWS + i] = i // _STRIP * strip_pitch + i % _STRIP
+    # While the tiles work on a panel of a far `b`, each fetches its share of the next, a line at each k.
+    pitch = b.rows[1] - b.rows[0] if is_far else 0
+    fetched_rows = -(-depth_block * TALL // max(min(band, bottom - top), TALL))
+    for k in range(depth_block if is_far else 0):
+        row, line = divmod(k * min(fetched_rows * _PANEL_LINES, depth_block) // depth_block, _PANEL_LINES)
+        lists[_LINES + k] = row * pitch + line * 16
 
     for first in range(0, depth, depth_block):
         count, low = min(depth_block, depth - first), left
         while low < right:
             high, m = right if right - low < columns + 2 * _PANEL else low + columns, top
-            for k in range(first, first + count) if is_far else range(0):
-                for i in range(low, high, 16):  # along the rows, which memory delivers much faster than columns
-                    v.prefetch(b_values, b.rows[k] + i)
             while m < bottom:
                 # Bands begin at the same rows on any number of threads, which fixes the order of overlapping rows.
                 band_top, band_end = max(m - m % band, top), min(m - m % band + band, bottom)
@@ -143,9 +147,11 @@ def _multiply(
                         shift, y = segment * out.segment + n, at(b_values, segment * b.segment + n)
                         if packs_now:
                             _pack_panel(panel, y, at(b.rows, first), count, taken)
+                        coming = at(y, b.rows[first] + (taken if n + taken < right else count * pitch + left - n))
                         add_tiles(
                             at(target, shift), at(out.rows, m), at(start, shift), start_moves, x, x_rows, x_columns,
                             panel if packs_b else y, y_rows, live, terms, height, out.tallest, taken, is_flat,
+                            coming, at(lists, _LINES), fetched_rows * pitch,
                         )  # fmt: skip
                         n, panel = n + taken, at(panel, count * _PANEL * skips)
                 m += height

@@ -31,12 +31,14 @@ TALLER = max(TALL, 6)
 #: Each tile's height, and its vectors, of which the last may overlap the one before. 0 is less than one vector.
 SIZES = [(TALL, n) for n in range(TALL_VECTORS + 1)] + [(1, n) for n in range(FLAT_VECTORS + 1)] + [(TALLER, 2)]
 _FIRST_FLAT, _TALLER = TALL_VECTORS + 1, len(SIZES) - 1
+#: After those come the two that do most of the work, in a form that also fetches what is needed next.
+_KINDS = [*SIZES, (TALLER, 2, True), (TALL, TALL_VECTORS, True)]
 
 
-def _write_tiles(ir: Any, height: int, vectors: int) -> None:
+def _write_tiles(ir: Any, height: int, vectors: int, fetches: bool = False) -> None:
     """The function for tiles of one size. A flat one takes its k from `live`, a tall one in turn."""
     out, out_rows, start, start_moves, a, a_rows, a_columns, b, b_rows, live, terms, *rest = ir.function.args
-    top, bottom, step, width = rest
+    top, bottom, step, width, coming, lines, coming_step = rest
     columns = [INT64(j * LANES) if j < vectors - 1 else ir.sub(width, INT64(LANES)) for j in range(vectors)]
 
     def row_of(array: Any, table: Any, index: Any, scale: Any = None) -> Any:
@@ -52,10 +54,16 @@ def _write_tiles(ir: Any, height: int, vectors: int) -> None:
             end = ir.select(ir.icmp_signed("<", end := ir.add(first, step), bottom), end, bottom)
             numbers = [ir.select(ir.icmp_signed("<", number, end), number, first) for number in numbers]
         lefts = [row_of(a, a_rows, number) for number in numbers]
+        for number in numbers if fetches else ():  # where the results go is then seldom in the cache either
+            for column in columns:
+                v.prefetch_to_write(ir, row_of(out, out_rows, number), column)
         sums = [[cgutils.alloca_once_value(ir, v.ZEROS) for _ in columns or [0]] for _ in numbers]
+        ahead = ir.gep(coming, [ir.mul(ir.udiv(first, INT64(TALL)), coming_step)])
         with rolled_loop(ir, INT64(0), terms, INT64(1)) as index:
             k = ir.load(ir.gep(live, [index])) if height == 1 else index
             right = load(row_of(b, b_rows, k))
+            if fetches:
+                v.prefetch.emit(ir, row_of(ahead, lines, k), INT64(0))
             for left, totals in zip(lefts, sums, strict=True):
                 factor = v.splat.emit(ir, ir.load(row_of(left, a_columns, k)))
                 for vector, total in zip(right, totals, strict=True):
@@ -77,29 +85,37 @@ def _write_tiles(ir: Any, height: int, vectors: int) -> None:
 def _add_alike(
     ir: Any, size: Int, out: Floats, out_rows: Table, start: Floats, start_moves: Int, a: Floats, a_rows: Table,
     a_columns: Table, b: Floats, b_rows: Table, live: Table, terms: Int, top: Int, bottom: Int, step: Int, width: Int,
+    coming: Floats, lines: Table, coming_step: Int,
 ) -> None:  # fmt: skip
-    """Tiles of `SIZES[size]`, one for each `step` rows. Each size is a function, with all the registers to itself."""
+    """Tiles of `_KINDS[size]`, one for each `step` rows. Each size is a function, with all the registers to itself."""
     given = out, out_rows, start, start_moves, a, a_rows, a_columns, b, b_rows, live, terms, top, bottom, step, width
-    for height, vectors in cases(ir, size, SIZES):
-        _write_tiles(inner := new_function(ir.module, "tiles", [each.type for each in given]), height, vectors)
+    fetching = coming, lines, coming_step
+    for kind in cases(ir, size, _KINDS):
+        _write_tiles(inner := new_function(ir.module, "tiles", [each.type for each in given + fetching]), *kind)
         inner.function.linkage = "internal"
-        ir.call(inner.function, given)
+        ir.call(inner.function, given + fetching)
 
 
 @inlined
 def add_tiles(
     out: Floats, out_rows: Table, start: Floats, start_moves: Int, a: Floats, a_rows: Table, a_columns: Table,
     b: Floats, b_rows: Table, live: Table, terms: Int, rows: Int, tallest: Int, width: Int, is_flat: bool,
+    coming: Floats, lines: Table, coming_step: Int,
 ) -> None:  # fmt: skip
-    """`out = start + a @ b` for one tile's width of these rows. Each tile reads the same `b`, which stays in cache."""
+    """`out = start + a @ b` for one tile's width of these rows. Each tile reads the same `b`, which stays in cache.
+
+    Unless `coming_step` is 0, the largest tiles fetch `coming + lines[k]`, each of them that much further on.
+    """
     vectors, top = (width + LANES - 1) // LANES if width >= LANES else 0, 0
     while top < rows:
         size, bottom, step = vectors + _FIRST_FLAT * is_flat, rows, min(tallest, TALL)
         if vectors == 2 and tallest >= TALLER and rows - top >= 2 * TALLER:
-            size, bottom, step = _TALLER, rows - rows % (2 * TALLER), TALLER
+            size, bottom, step = _TALLER + (coming_step != 0), rows - rows % (2 * TALLER), TALLER
+        elif size == TALL_VECTORS and coming_step:
+            size = _TALLER + 2
         _add_alike(
             size, out, out_rows, start, start_moves, a, a_rows, a_columns, b, b_rows, live, terms,
-            top, bottom, step, width,
+            top, bottom, step, width, coming, lines, coming_step,
         )  # fmt: skip
         top = bottom
 
