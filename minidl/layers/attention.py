@@ -83,7 +83,7 @@ class Attention(Biased, AlongSteps):
         if powers is None:  # there were too many to keep
             powers = np.exp(_scores(queries, keys) - queries.top)
         scores_grad = powers * (_scaled(grad @ keys.values, kept) - ops.sum_across(grad * queries.mixed))
-        return scores_grad @ keys.mT.vectors, queries.vectors.mT @ scores_grad, grad.mT @ _scaled(powers, kept)
+        return scores_grad @ keys.mT.vectors, scores_grad.mT @ queries.vectors, _scaled(powers, kept).mT @ grad
 
     def attend_backward(self, grad: np.ndarray, ctx: Context) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Given the gradient of the output, those of `q`, `k` and `v`."""
@@ -91,8 +91,8 @@ class Attention(Biased, AlongSteps):
         n, kv_heads, size, _ = keys.vectors.shape
         rows = _dense_backward(grad.reshape(ctx.mixed.shape), ctx.mixed, self.output_weights, self.output_bias)
         queries.grad = _grouped(_by_head(rows, n, size), kv_heads) / ctx.total  # instead of dividing all the powers
-        q_grad, k_grad, v_grad = self.in_blocks(self.mix_backward, queries, keys, _added, keys.vectors, keys.values)
-        return _ungrouped(q_grad * (1 / math.sqrt(size)), self.heads), k_grad.mT, v_grad.mT
+        q_grad, k_grad, v_grad = self.in_blocks(self.mix_backward, queries, keys, _added, sums=2)
+        return _ungrouped(q_grad * (1 / math.sqrt(size)), self.heads), k_grad, v_grad
 
     # --8<-- [end:attend_backward]
 
@@ -164,7 +164,7 @@ class SelfAttention(Attention):
     fixed_once_built = ("kv_heads",)
     kv_heads: int | None = None
     rotary: float | None = None
-    count: Any = staticmethod(np.arange)
+    arange: Any = staticmethod(np.arange)  # this and `in_blocks` are what ONNX replaces, for a free length
 
     def __init__(
         self,
@@ -202,7 +202,7 @@ class SelfAttention(Attention):
             q, k = _turned(q, ctx.cos, ctx.sin), _turned(k, ctx.cos, ctx.sin)
         queries, keys = _sides(q, k, v)
         if self.causal:
-            keys.times = self.count(steps).astype(q.dtype)[None, None, None]
+            keys.times = self.arange(steps).astype(q.dtype)[None, None, None]
             queries.times = keys.times.mT.repeat(self.heads // k.shape[1], axis=2)
         if ctx.real_steps is not None:
             _hide_padding(keys, ctx.real_steps[:, :, 0])

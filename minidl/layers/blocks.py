@@ -12,8 +12,8 @@ import numpy as np
 from minidl.layers.looping import scan, stacked
 
 FEW = 512  # with so few queries, or keys, it is quicker to keep the weights than to work them out again
-#: The keys are cut into runs of a multiple of RUN. Each run is recorded, so there is a limit.
-RUN, MOST_RUNS = 128, 8
+#: Keys go in runs of a multiple of RUN: rows a power of two apart crowd the cache. Each run takes a while to record.
+RUN, MOST_RUNS = 144, 8
 #: A run meets a block of queries at a time. The cache should hold their pairs, and products like some rows.
 BLOCK_PAIRS, FEWEST_QUERIES = 2**18, 64
 
@@ -38,8 +38,8 @@ def is_whole(queries: Side, keys: Side) -> bool:
     return min(queries.vectors.shape[2], keys.vectors.shape[3]) <= FEW
 
 
-def in_blocks(work: Callable[..., Any], queries: Side, keys: Side, join: Callable[..., Any], *sums_like: Any) -> Any:
-    """What `work(queries, keys)` gives: arrays about the queries, and then any sums over them, about the keys.
+def in_blocks(work: Callable[..., Any], queries: Side, keys: Side, join: Callable[..., Any], sums: int = 0) -> Any:
+    """What `work(queries, keys)` gives: arrays about the queries, and then so many `sums` over them, a vector a key.
 
     `join` makes one of two such results about the same queries. If those have `times`, most later keys are skipped.
     """
@@ -48,20 +48,19 @@ def in_blocks(work: Callable[..., Any], queries: Side, keys: Side, join: Callabl
     count, key_count = queries.vectors.shape[2], keys.vectors.shape[3]
     length = RUN * max(math.ceil(key_count / (MOST_RUNS * RUN)), MOST_RUNS if queries.times is None else 1)
     found: list[Any] = []
-    sums: list[list[Any]] = []
+    of_keys: list[list[Any]] = []
     for start in range(0, key_count, length):
         first = 0 if queries.times is None else start * count // key_count
         run, later = operator.itemgetter(np.s_[..., start : start + length]), operator.itemgetter(np.s_[:, :, first:])
-        zeros = [np.zeros_like(each, shape=run(each).shape) for each in sums_like]
-        totals, new = _for_run(work, queries.mapped(later), keys.mapped(run), zeros)
+        totals, new = _for_run(work, queries.mapped(later), keys.mapped(run), sums)
         if found:
             new = join([*map(later, found)], new)
             new = [np.concatenate([old[:, :, :first], rest], axis=2) for old, rest in zip(found, new, strict=True)]
-        found, sums = new, [*sums, totals]
-    return *found, *(np.concatenate(runs, axis=3) for runs in zip(*sums, strict=True))
+        found, of_keys = new, [*of_keys, totals]
+    return *found, *(np.concatenate(runs, axis=2) for runs in zip(*of_keys, strict=True))
 
 
-def _for_run(work: Callable[..., Any], queries: Side, keys: Side, zeros: list[Any]) -> tuple[list[Any], list[Any]]:
+def _for_run(work: Callable[..., Any], queries: Side, keys: Side, sums: int) -> tuple[list[Any], list[Any]]:
     """The sums, and the results about the queries."""
     (n, heads, count, _), copy = queries.vectors.shape, operator.methodcaller("copy")
     most = max(BLOCK_PAIRS // (n * heads * keys.vectors.shape[3]), FEWEST_QUERIES)
@@ -75,9 +74,10 @@ def _for_run(work: Callable[..., Any], queries: Side, keys: Side, zeros: list[An
 
     def step(totals: list[Any], *block: Any) -> tuple[list[Any], tuple[Any, ...]]:
         found = work(Side(zip(vars(queries), block, strict=True)), near)
-        rows, terms = found[: len(found) - len(totals)], found[len(found) - len(totals) :]
+        rows, terms = found[: len(found) - sums], found[len(found) - sums :]
         return [np.add(total, term, out=total) for total, term in zip(totals, terms, strict=True)], rows
 
+    zeros = [np.zeros_like(near.mT.vectors) for _ in range(sums)]
     totals, outputs = scan(step, zeros, *map(cut, vars(queries).values()))
     by_block = [stacked(each, axis=2) for each in outputs]
     return totals, [each.reshape(n, heads, -1, each.shape[4])[:, :, :count] for each in by_block]

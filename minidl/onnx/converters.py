@@ -40,7 +40,7 @@ def _attention(layer: Any, x: Any, ctx: Context) -> Any:
     """All the pairs at once, since blocks would need their number."""
     if isinstance(layer, layers.SelfAttention):
         ctx = _counting_steps(x, ctx, layer) if layer.rotary else ctx
-        free: Any = Altered(layer, count=x.graph.range)
+        free: Any = Altered(layer, arange=x.graph.range)
         layer = Altered(layer, sides=functools.partial(layers.SelfAttention.sides, free))
     whole: Any = Altered(layer, in_blocks=lambda work, queries, keys, _: work(queries, keys), _reads_padding=False)
     return layers.SelfAttention.forward(whole, x, ctx)
