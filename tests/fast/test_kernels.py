@@ -139,7 +139,7 @@ def test_convolution(n, size, stride, extra, data, density, seed):
 
 @examples(200)
 @given(st.sampled_from([1, 2, 8]), pairs, pairs, pairs, st.sampled_from([0, 10**6]), st.data(), seeds)
-def test_convolution_with_groups_and_dilation(n, size, stride, dilation, cached, data, seed):
+def test_convolution_with_groups_and_dilation(n, size, stride, dilation, far, data, seed):
     groups, inputs, outputs = (data.draw(st.sampled_from([1, 1, 2, 3, 17])) for _ in range(3))
     extra = [data.draw(st.integers(0, 6)) for _ in range(2)]
     x = random(seed, n, *np.add(ops.taps.spans(size, dilation), extra), groups * inputs)
@@ -151,7 +151,7 @@ def test_convolution_with_groups_and_dilation(n, size, stride, dilation, cached,
         weight_grads = ops.conv2d_weight_grads(saved, grad, kernel.shape, stride, dilation)
         return y, *weight_grads, ops.conv2d_input_grad(grad, kernel, x.shape, stride, dilation)
 
-    with mock.patch.object(primitives, "CACHED", cached):
+    with mock.patch.object(primitives, "FAR", far):
         assert_agrees(both_passes, *arguments)
         alone = replayed(both_passes, *arguments)
         with on_threads(3):

@@ -25,6 +25,7 @@ REDUCTIONS = {*ALONG_ROWS, "column_sum"}
 #: Stands for any stride but 0 and 1, and, between rows, for a table of where each starts.
 OTHER, LISTED = "other", "listed"
 WRITTEN_SOON = 128  # values ahead. A store must otherwise wait for its line, which another core may have.
+FETCHED_SOON = 512  # the same for arrays that are not in the cache, both to read and to write
 _FLOATS, _TABLE = ir.FloatType().as_pointer(), ir.IntType(32).as_pointer()
 
 
@@ -42,12 +43,14 @@ class Loop(NamedTuple):
     #: How many vectors it takes at a time, and whether any columns are then left over.
     abreast: int
     is_ragged: bool
+    #: Whether its arrays are too large for the cache.
+    is_far: bool
     #: Whether it is optimised. If not, it is compiled in half the time, and runs about a fifth slower.
     is_hot: bool = True
 
     def quick_to_compile(self) -> Loop:
         """The form for a loop that takes little of the time."""
-        return self._replace(abreast=min(self.abreast, 1), is_hot=False)
+        return self._replace(abreast=min(self.abreast, 1), is_far=False, is_hot=False)
 
 
 def _repeat(b: Any, start: Any, stop: Any, stride: int, carried: list[Any], body: Callable[..., list[Any]]) -> Any:
@@ -142,6 +145,8 @@ class _Writer:
             return [v.gathered(b, self.places(source, walk, column)) for column in self.columns]
         if self.count:
             return [v.load_some.emit(b, source, *self.indices(walk), self.count)]
+        for index in self.indices(walk) if self.loop.is_far and self.loop.walks[walk][0] else ():
+            v.prefetch.emit(b, source, b.add(index, INT64(FETCHED_SOON)))
         return [v.load.emit(b, source, index) for index in self.indices(walk)]
 
     def store(self, operand: int, walk: int, vectors: list[Any]) -> None:
@@ -155,7 +160,8 @@ class _Writer:
             else:
                 v.store.emit(b, target, index, vector)
                 if self.loop.is_hot:
-                    v.prefetch_to_write(b, target, b.add(index, INT64(WRITTEN_SOON)))
+                    ahead = FETCHED_SOON if self.loop.is_far else WRITTEN_SOON
+                    v.prefetch_to_write(b, target, b.add(index, INT64(ahead)))
 
     def places(self, array: Any, walk: int, column: Any) -> list[Any]:
         """Where each lane's value is."""

@@ -19,6 +19,7 @@ from minidl.fast.passes.memory import Axes, Buffer, Place, as_word, layout, offs
 from minidl.support.arguments import Shape
 
 MOST_TERMS = 64  # in one formula
+FAR = 150_000  # an array of this many values has left the cache by the time it is read again
 _shared_loop = functools.lru_cache(256)(Loop)  # each step of a sequence has the same few
 
 
@@ -145,7 +146,7 @@ class Formula(Call):
         walks = [(LISTED if len(rows) > 1 else rows[0][1] and OTHER, _kind(stride)) for rows, stride in self.walks]
         abreast = _abreast([name for name, *_ in steps], self.width // LANES, any(kind == OTHER for _, kind in walks))
         is_ragged = not abreast or self.width % (abreast * LANES) > 0
-        self.loop = _shared_loop(tuple(walks), tuple(steps), len(self.operands), abreast, is_ragged)
+        self.loop = _shared_loop(tuple(walks), tuple(steps), len(self.operands), abreast, is_ragged, self.size >= FAR)
 
     def encode(self, address: int, keep: Callable[[np.ndarray], Place]) -> None:
         """Fill in the kernel's arguments, once every buffer has its place. `keep` gives a table's."""

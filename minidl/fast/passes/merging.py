@@ -5,12 +5,12 @@ from collections import Counter, defaultdict
 
 from minidl.fast.kernels.machine import ARENA
 from minidl.fast.passes.calls import Call, writers
-from minidl.fast.passes.formulas import Formula, Term
+from minidl.fast.passes.formulas import FAR, Formula, Term
 from minidl.fast.passes.memory import Buffer
 
 LOOK_BACK = 12  # how many calls an operation may be moved past, to join a formula
 #: These are quicker to repeat, a few at a time, than a large result is to store and fetch.
-CHEAP, MOST_REPEATED, LARGE = {"add", "subtract", "multiply", "maximum", "minimum", "greater"}, 6, 16_384
+CHEAP, MOST_REPEATED, LARGE = {"add", "subtract", "multiply", "maximum", "minimum", "greater"}, 7, 16_384
 
 
 def merge_formulas(calls: list[Call]) -> list[Call]:
@@ -48,22 +48,30 @@ def _home_for(term: Term, earlier: list[Call]) -> Formula | None:
 
 
 def _with_cheap_ones_repeated(calls: list[Call]) -> list[Call]:
-    """Where a result follows cheaply from one other array, as `x - mean` does, each reader works it out for itself."""
+    """Where a result follows cheaply from other arrays, as `x - mean` does, each reader works it out for itself."""
     writes, reads = writers(calls), defaultdict[Buffer, list[int]](list)
     for index, call in enumerate(calls):
         for buffer in {place.buffer for place in call.inputs()}:
             reads[buffer].append(index)
+    last_read = {buffer: indices[-1] for buffer, indices in reads.items()}
     kept = []
     for index, call in enumerate(calls):
-        if isinstance(call, Term) and _is_cheap(call) and writes[(out := call.places["out"].buffer)] == [index]:
-            readers = [calls[later] for later in reads[out]]
-            changes = (when for place in call.inputs() for when in writes[place.buffer])
-            is_steady = readers and not any(index < when <= reads[out][-1] for when in changes)
-            if is_steady and all(isinstance(reader, Term) and reader.can_repeat(call) for reader in readers):
-                for reader in readers:
-                    reader.repeat(call)  # type: ignore[attr-defined]
-                continue
         kept.append(call)
+        if not (isinstance(call, Term) and _is_cheap(call) and writes[(out := call.places["out"].buffer)] == [index]):
+            continue
+        end, streams = last_read.get(out, index), [place.buffer for place in call.inputs() if not place.repeats()]
+        if end <= index or any(index < when <= end for place in call.inputs() for when in writes[place.buffer]):
+            continue
+        readers = [each for later in reads[out] if isinstance(each := calls[later], Term) and each.can_repeat(call)]
+        is_needless = len(readers) == len(reads[out])
+        # Where memory sets the pace, an array that must be kept and fetched anyway costs nothing.
+        costs = sum(not (call.size >= FAR and last_read[buffer] >= end) for buffer in streams)
+        if costs <= is_needless:
+            for reader in readers:
+                reader.repeat(call)
+            last_read |= {buffer: max(last_read[buffer], end) for buffer in streams}
+            if is_needless:
+                kept.pop()
     return kept
 
 
@@ -71,4 +79,4 @@ def _is_cheap(term: Term) -> bool:
     if term.size < LARGE or term.kernel not in CHEAP or len(term.calls) > MOST_REPEATED:
         return False
     out, streams = term.places["out"], [place for place in term.inputs() if not place.repeats()]
-    return out.buffer.slot == ARENA and out.is_whole() and len(streams) == 1
+    return out.buffer.slot == ARENA and out.is_whole() and 0 < len(streams) <= 2

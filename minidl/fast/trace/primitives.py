@@ -10,6 +10,7 @@ import numpy as np
 from minidl.fast.kernels import moves, products, skipping
 from minidl.fast.kernels.compiling import LANES
 from minidl.fast.kernels.products import Left, Result, Right
+from minidl.fast.passes.formulas import FAR
 from minidl.fast.passes.memory import offsets
 from minidl.fast.trace import winograd
 from minidl.fast.trace.matrices import product
@@ -20,8 +21,6 @@ from minidl.ops.images import Margins, window_counts
 from minidl.ops.taps import spans, under_each
 from minidl.support.arguments import Pair, Shape
 from minidl.support.lanes import MOST_LANES
-
-CACHED = 150_000  # a larger array has left the cache by the time it is read again
 
 
 def record(tape: Recorder, name: str, args: Any) -> Any:
@@ -128,7 +127,7 @@ def _kernel_grad(x: Symbol, grad: Symbol, kernel_shape: Shape, stride: Pair, dil
     is_plain = groups == 1 and dilation == (1, 1)
     if is_plain and winograd.is_quicker(x.shape, kernel_shape, stride):
         return winograd.kernel_grad(x, grad)
-    if is_plain and width * channels >= 2 * LANES and grad.size < CACHED:
+    if is_plain and width * channels >= 2 * LANES and grad.size < FAR:
         # A window's rows fill the vectors, so the gradient goes on the left, where its many zeros are skipped.
         result, by_filter = x.tape.new((filters, height * width * channels)), grad.reshape(-1, filters).T.plain()
         starts = offsets(grid, steps)
@@ -141,7 +140,7 @@ def _kernel_grad(x: Symbol, grad: Symbol, kernel_shape: Shape, stride: Pair, dil
         wide = _kernel_grad(x, grad, shape, (stride[0], stride[1] * abreast), dilation)
         return functools.reduce(operator.add, (wide[place] for place in places))
     # A large batch is summed in pieces, so that each thread reads the images that it has just made, and no others.
-    pieces = math.gcd(len(x), MOST_LANES) if grad.size >= CACHED else 1
+    pieces = math.gcd(len(x), MOST_LANES) if grad.size >= FAR else 1
     stack, starts = (pieces, groups), offsets((len(x) // pieces, *grid[1:]), steps)
     result = x.tape.new((*stack, height * width * channels, filters // groups))
     a = Left(x, _places(x, kernel_shape, dilation), starts, starts=offsets(stack, (x.size // pieces, channels)))
@@ -214,7 +213,10 @@ def avg_pool(x: Symbol, size: Pair, stride: Pair) -> Symbol:
 
 
 def avg_pool_grad(grad: Symbol, shape: Shape, size: Pair, stride: Pair) -> Symbol:
-    return _unpool(grad / (size[0] * size[1]), shape, size, stride)
+    share = grad / (size[0] * size[1])
+    if size == shape[1:3]:  # one window, whose gradient can join a formula
+        return _filled(grad, shape, _expect(share, (shape[0], 1, 1, shape[3])))
+    return _unpool(share, shape, size, stride)
 
 
 def pad(x: Any, margins: Margins, value: float) -> Any:
