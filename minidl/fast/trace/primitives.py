@@ -145,7 +145,7 @@ def _kernel_grad(x: Symbol, grad: Symbol, kernel_shape: Shape, stride: Pair, dil
     result = x.tape.new((*stack, height * width * channels, filters // groups))
     a = Left(x, _places(x, kernel_shape, dilation), starts, starts=offsets(stack, (x.size // pieces, channels)))
     b = Right(grad, offsets(starts.shape, (filters,)), starts=offsets(stack, (grad.size // pieces, filters // groups)))
-    product(Result(result), a, b, filters // groups)
+    product(Result(result), a, b, filters // groups, **({"depth_block": 64} if pieces > 1 else {}))  # near in memory
     return result.sum(axis=0).swapaxes(0, 1).reshape(kernel_shape)
 
 
