@@ -18,6 +18,10 @@ def joined(arrays):
     return np.concatenate([each.reshape(-1) for each in arrays])
 
 
+def spread_out(x, kernel, filters):
+    return joined(ops.conv2d(x, kernel, np.ones(filters, np.float32), (2, 1), (3, 2)))
+
+
 CASES = {
     "sigmoid": (ops.sigmoid, (3, 4)),
     "erf": (ops.erf, (3, 4)),
@@ -26,6 +30,8 @@ CASES = {
     "take_rows": (lambda x: ops.take_rows(x, IDS), (5, 2, 3)),
     "segment_sum": (lambda x: ops.segment_sum(x, IDS, count=5), (2, 2)),
     "conv2d": (lambda x, kernel, bias: joined(ops.conv2d(x, kernel, bias, STRIDE)), IMAGES, KERNEL, (2,)),
+    "conv2d, depthwise": (lambda x, kernel: spread_out(x, kernel, 4), (2, 6, 5, 2), (2, 3, 1, 4)),
+    "conv2d, in groups": (lambda x, kernel: spread_out(x, kernel, 2), (2, 6, 5, 4), (2, 3, 2, 2)),
     "conv2d_input_grad": (lambda g, kernel: ops.conv2d_input_grad(g, kernel, IMAGES, STRIDE), POOLED, KERNEL),
     "conv2d_weight_grads": (lambda x, g: joined(ops.conv2d_weight_grads(x, g, KERNEL, STRIDE)), IMAGES, POOLED),
     "max_pool": (lambda x: ops.max_pool(x, SIZE, STRIDE), IMAGES),

@@ -9,7 +9,7 @@ from minidl.fast.kernels.pointers import at
 from minidl.fast.kernels.winograd import winograd
 
 LARGE_WINDOW = 1024  # a sum of more values than this is compensated
-PREFETCHED = 1024  # how many values are asked for ahead of a copy
+PREFETCHED = 1024  # how many values are asked for ahead of their use
 _ZIPS = LANES.bit_length() - 1
 
 
@@ -101,10 +101,12 @@ def pool(
     for window in range(*pointers.share(windows, LANES, part, parts)):
         for c in range(0, channels, LANES):
             source, count = at(x, starts[window] + c), channels - c
-            result = v.load_some(source, 0, count)
+            result, ahead = v.load_some(source, 0, count), at(source, PREFETCHED)
+            v.prefetch(ahead, 0)
             if is_max or size <= LARGE_WINDOW:
                 for tap in range(1, size):
                     value = v.load_some(source, taps[tap], count)
+                    v.prefetch(ahead, taps[tap])
                     result = v.maximum(result, value) if is_max else v.add(result, value)
             else:
                 result = _long_sum(source, taps, size, count)

@@ -127,7 +127,10 @@ def _kernel_grad(x: Symbol, grad: Symbol, kernel_shape: Shape, stride: Pair, dil
     is_plain = groups == 1 and dilation == (1, 1)
     if is_plain and winograd.is_quicker(x.shape, kernel_shape, stride):
         return winograd.kernel_grad(x, grad)
-    if is_plain and width * channels >= 2 * LANES and grad.size < FAR:
+    # Where memory sets the pace, each thread sums the images that it has just made, and reads no others.
+    is_far = grad.size >= FAR and height * width * channels <= 20 * LANES
+    pieces = math.gcd(len(x), MOST_LANES) if is_far else 1
+    if is_plain and width * channels >= 2 * LANES and pieces == 1:
         # A window's rows fill the vectors, so the gradient goes on the left, where its many zeros are skipped.
         result, by_filter = x.tape.new((filters, height * width * channels)), grad.reshape(-1, filters).T.plain()
         starts = offsets(grid, steps)
@@ -139,13 +142,12 @@ def _kernel_grad(x: Symbol, grad: Symbol, kernel_shape: Shape, stride: Pair, dil
         shape, places = _within_wide(kernel_shape, abreast, stride[1])
         wide = _kernel_grad(x, grad, shape, (stride[0], stride[1] * abreast), dilation)
         return functools.reduce(operator.add, (wide[place] for place in places))
-    # A large batch is summed in pieces, so that each thread reads the images that it has just made, and no others.
-    pieces = math.gcd(len(x), MOST_LANES) if grad.size >= FAR else 1
     stack, starts = (pieces, groups), offsets((len(x) // pieces, *grid[1:]), steps)
     result = x.tape.new((*stack, height * width * channels, filters // groups))
     a = Left(x, _places(x, kernel_shape, dilation), starts, starts=offsets(stack, (x.size // pieces, channels)))
     b = Right(grad, offsets(starts.shape, (filters,)), starts=offsets(stack, (grad.size // pieces, filters // groups)))
-    product(Result(result), a, b, filters // groups, **({"depth_block": 64} if pieces > 1 else {}))  # near in memory
+    in_short_runs = {"depth_block": 64} if pieces > 1 else {}  # which the processor learns to fetch ahead
+    product(Result(result), a, b, filters // groups, **in_short_runs)
     return result.sum(axis=0).swapaxes(0, 1).reshape(kernel_shape)
 
 

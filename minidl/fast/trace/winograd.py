@@ -46,7 +46,7 @@ def _of_images(x: Symbol, side: int) -> Squares:
 
 def _of_kernels(kernels: Symbol) -> Squares:
     (stack, down, across, channel, _), rows = kernels.strides, (len(kernels), kernels.shape[3])
-    return Squares(kernels, offsets(rows, (stack, channel)), offsets(rows, (0, 0)), 3, down, across, 2 * channel)
+    return Squares(kernels, offsets(rows, (stack, channel)), offsets(rows, (0, 0)), 3, down, across, 6 * channel)
 
 
 def _block(size: Size) -> Size:
