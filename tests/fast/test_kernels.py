@@ -190,6 +190,28 @@ def test_a_winograd_output_depends_on_its_window_alone():
     assert (y[0, :-1] == y[0, 0, 0]).all()  # so a pooling breaks the ties of a plain background as NumPy does
 
 
+def test_large_arrays_that_follow_from_others_are_not_stored_again_and_keep_their_bits():
+    def there_and_back(x, grad, weights):
+        centred = x - x.mean(axis=0)
+        y = np.maximum(centred, 0)
+        z = y @ weights
+        masked = grad * (y > 0)
+        return z, masked - centred * (masked * centred).mean(axis=0)
+
+    def stores():
+        tape = Tape()
+        for each in there_and_back(*(tape.argument(array.shape) for array in arrays)):
+            tape.result(each)
+        tape.finish()
+        return str(tape).count("store(")
+
+    arrays = random(0, 8192, 32), random(1, 8192, 32), random(2, 32, 32)
+    results, fewer = replayed(there_and_back, *arrays), stores()
+    with mock.patch("minidl.fast.passes.merging.FAR", np.inf):
+        assert fewer < stores()
+        np.testing.assert_equal(replayed(there_and_back, *arrays), results)
+
+
 def test_winograds_terms_fit_the_scratch_memory():
     assert 16 * winograd.TERM <= SCRATCH_VALUES
 

@@ -49,8 +49,9 @@ def is_short(x):
 
 
 def traced(function, inputs, threads=1):
+    sizes = {"LARGE": inputs[0].size % 2 * merging.LARGE, "FAR": inputs[0].size % 4 * merging.FAR}
     try:
-        with on_threads(threads), mock.patch.object(merging, "LARGE", inputs[0].size % 2 * merging.LARGE):
+        with on_threads(threads), mock.patch.multiple(merging, **sizes):
             return replayed(function, *inputs)
     except TraceError as error:
         assert any(words in str(error) for words in REFUSALS), error
