@@ -196,7 +196,8 @@ def test_large_arrays_that_follow_from_others_are_not_stored_again_and_keep_thei
         y = np.maximum(centred, 0)
         z = y @ weights
         masked = grad * (y > 0)
-        return z, masked - centred * (masked * centred).mean(axis=0)
+        through_mean, through_variance = masked.mean(axis=0), (masked * centred).mean(axis=0)
+        return z, masked - through_mean - centred * through_variance
 
     def stores():
         tape = Tape()

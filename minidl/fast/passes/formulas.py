@@ -78,7 +78,7 @@ class Formula(Call):
         super().__init__(formula, 0, first.lane, {}, {})
         self.size, self.grid, self.terms = first.size, first.grid, list[Term]()
         self.touched: dict[Buffer, dict[Place, bool]] = {}  # and whether each place is written
-        self.sums: set[Buffer] = set()
+        self.sums: tuple[Buffer, ...] = ()
 
     def used(self) -> Iterable[Buffer]:
         return self.touched
@@ -103,7 +103,7 @@ class Formula(Call):
         self.terms.append(call)
         self.cycles, self.grid = self.cycles + call.cycles, _joined(self.grid, call.grid) or self.grid
         if call.kernel in REDUCTIONS:
-            self.sums.add(call.places["out"].buffer)
+            self.sums += (call.places["out"].buffer,)
         for name, place in call.places.items():
             places = self.touched.setdefault(place.buffer, {})
             places[place] = name == "out" or places.get(place, False)

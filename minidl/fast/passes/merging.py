@@ -1,5 +1,6 @@
 """Choosing which operations go into which formula."""
 
+import bisect
 import itertools
 from collections import Counter, defaultdict
 
@@ -53,23 +54,23 @@ def _with_cheap_ones_repeated(calls: list[Call]) -> list[Call]:
     for index, call in enumerate(calls):
         for buffer in {place.buffer for place in call.inputs()}:
             reads[buffer].append(index)
-    last_read = {buffer: indices[-1] for buffer, indices in reads.items()}
     kept = []
     for index, call in enumerate(calls):
         kept.append(call)
         if not (isinstance(call, Term) and _is_cheap(call) and writes[(out := call.places["out"].buffer)] == [index]):
             continue
-        end, streams = last_read.get(out, index), [place.buffer for place in call.inputs() if not place.repeats()]
+        end, streams = max(reads[out], default=index), [place.buffer for place in call.inputs() if not place.repeats()]
         if end <= index or any(index < when <= end for place in call.inputs() for when in writes[place.buffer]):
             continue
         readers = [each for later in reads[out] if isinstance(each := calls[later], Term) and each.can_repeat(call)]
         is_needless = len(readers) == len(reads[out])
         # Where memory sets the pace, an array that must be kept and fetched anyway costs nothing.
-        costs = sum(not (call.size >= FAR and last_read[buffer] >= end) for buffer in streams)
+        costs = sum(not (call.size >= FAR and reads[buffer][-1] >= end) for buffer in streams)
         if costs <= is_needless:
             for reader in readers:
                 reader.repeat(call)
-            last_read |= {buffer: max(last_read[buffer], end) for buffer in streams}
+            for buffer in streams:
+                bisect.insort(reads[buffer], end)
             if is_needless:
                 kept.pop()
     return kept
