@@ -3,6 +3,7 @@ site_description: A deep-learning framework on NumPy whose mathematics you can r
 exclude_docs: |
   /extensions/
   /playground/fetch.py
+  /playground/precompile.py
   __pycache__/
 extra:
   # Neither MkDocs nor Zensical looks for Markdown extensions in the project's own folder.
