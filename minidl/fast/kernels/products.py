@@ -74,6 +74,8 @@ def _pack_band(packed: Floats, pitch: Int, a: Floats, a_columns: Table, count: I
     """Cut a transposed `a` into strips, `pitch` apart. Each k overwrites what was too much of the one before."""
     for k in range(count):
         source, target, left = at(a, a_columns[k]), at(packed, k * _STRIP), rows
+        for i in range(0, rows, 16):  # a layer's input has left the cache by the backward pass
+            v.prefetch(a, a_columns[min(k + 8, count - 1)] + i)
         while left > 0:
             for i in range(0, _STRIP, LANES):
                 v.store(target, i, v.load(source, i) if left >= _STRIP + LANES else v.load_some(source, i, left - i))
@@ -110,10 +112,12 @@ def _multiply(
         lists[_A_TABLE + k], lists[_B_TABLE + k] = k * _STRIP, k * _PANEL
     for i in range(min(band, bottom - top) if packs_a else 0):
         lists[_A_ROWS + i] = i // _STRIP * strip_pitch + i % _STRIP
-    # While the tiles work on a panel of a far `b`, each fetches its share of the next, a line at each k.
-    pitch = b.rows[1] - b.rows[0] if is_far else 0
+    # While the tiles work on a panel of `b`, each fetches its share of the next, a line at each k. That pays if `b` is
+    # far, and in a weight's gradient, which is added to memory that has long been out of use.
+    fetches = is_far or (packs_a and not skips and segments == 1)
+    pitch = b.rows[1] - b.rows[0] if fetches else 0
     fetched_rows = -(-depth_block * TALL // max(min(band, bottom - top), TALL))
-    for k in range(depth_block if is_far else 0):
+    for k in range(depth_block if fetches else 0):
         row, line = divmod(k * min(fetched_rows * _PANEL_LINES, depth_block) // depth_block, _PANEL_LINES)
         lists[_LINES + k] = row * pitch + line * 16
 
