@@ -12,6 +12,7 @@ from minidl.initializers import Initializer, checked
 from minidl.layers.base import Layer
 from minidl.layers.context import Context, is_frozen
 from minidl.layers.parameter import Parameter
+from minidl.ops.images import is_by_pixel
 from minidl.support import Shape, overrides, real, validation
 
 
@@ -51,6 +52,12 @@ def _features(layer: Layer, input_shape: Shape, built_for: Parameter | None = No
     return input_shape[-1:]
 
 
+def _sums_of_products(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """For each feature. Many images that are stored by pixel need no array of the products."""
+    is_in_long_runs = is_by_pixel(a) and is_by_pixel(b) and len(a) >= 32
+    return ops.feature_sums(np.linalg.vecdot(a, b, axis=0) if is_in_long_runs else a * b)
+
+
 class Normalization(Layer):
     """Normalising, then a learned scale and offset. Subclasses choose what the statistics are taken over."""
 
@@ -79,7 +86,7 @@ class Normalization(Layer):
 
     def learn(self, grad: np.ndarray, ctx: Context) -> tuple[np.ndarray, np.ndarray]:
         """Add to the gradients of the scale and the offset, and return what was added."""
-        scale_grad, offset_grad = ops.feature_sums(grad * ctx.standard), ops.feature_sums(grad)
+        scale_grad, offset_grad = _sums_of_products(grad, ctx.standard), ops.feature_sums(grad)
         self.scale.grad += scale_grad
         self.offset.grad += offset_grad
         return scale_grad, offset_grad
@@ -127,7 +134,7 @@ class BatchNorm(Normalization):
             raise ValueError("BatchNorm cannot learn from one row: use batches of at least 2, or LayerNorm().")
         mean = ops.feature_sums(x) / count
         centred = x - ops.matching(mean, x)
-        variance = ops.feature_sums(centred * centred) / count
+        variance = _sums_of_products(centred, centred) / count
         self.steps.value += 1
         rate = np.maximum(1 / self.steps.value, 0.1)
         self.mean.value += rate * (stop_gradient(mean) - self.mean.value)

@@ -146,6 +146,8 @@ def conv2d_input_grad(
     """
     if method := _other_method(kernel.shape, shape[3], dilation):
         return (by_mirroring if method is depthwise else taps.input_grad)(grad, kernel, shape, stride, dilation)
+    if kernel.shape[:2] == stride == (1, 1):  # nothing overlaps, so there is nothing to add to
+        return _linear_part(grad, kernel.mT, stride)
     (height, width, channels, _), (n, _, across, _), step = kernel.shape, grad.shape, stride[1]
     margin = (width - 1) // step
     padded = by_pixel(pad(grad, ((0, 0), (margin, -(-shape[2] // step) - across)), 0.0))

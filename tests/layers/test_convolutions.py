@@ -194,3 +194,8 @@ def assert_differentiates_twice(layer, x):
 @given(convolutions())
 def test_a_convolution_runs_on_nested_boxes(case):
     assert_differentiates_twice(case[0][0], case[1])
+
+
+def test_a_batch_of_many_images_through_separable_blocks_matches_finite_differences():
+    layers = [md.Conv2D(4, 3, stride=2, padding=1, groups=2), md.BatchNorm(), md.Conv2D(3, 1), md.BatchNorm()]
+    md.check_gradients(built(layers, (4, 3, 2)), np.random.default_rng(0).normal(size=(32, 4, 3, 2)))
