@@ -54,8 +54,9 @@ def _features(layer: Layer, input_shape: Shape, built_for: Parameter | None = No
 
 def _sums_of_products(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """For each feature. Many images that are stored by pixel need no array of the products."""
-    is_in_long_runs = is_by_pixel(a) and is_by_pixel(b) and len(a) >= 32
-    return ops.feature_sums(np.linalg.vecdot(a, b, axis=0) if is_in_long_runs else a * b)
+    if is_by_pixel(a) and is_by_pixel(b) and len(a) >= 32:
+        return ops.feature_sums(np.vecdot(np.moveaxis(a, 0, -1), np.moveaxis(b, 0, -1)))
+    return ops.feature_sums(a * b)
 
 
 class Normalization(Layer):

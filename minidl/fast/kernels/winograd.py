@@ -106,7 +106,7 @@ def winograd(
     """
     height, depth, width = size
     first_piece, last_piece, is_transposed, held = 0, pieces, out.side == 3, (-1, -1)
-    if pieces % parts == 0:
+    if pieces % parts == 0 or pieces > max(width // LANES, 1):
         (first_piece, last_piece), part, parts = pointers.share(pieces, 1, part, parts), 0, 1
     top, bottom = pointers.share(height, row_unit, part, parts) if row_unit else (0, height)
     left, right = (0, width) if row_unit else pointers.share(width, LANES, part, parts)

@@ -58,6 +58,7 @@ def _block(size: Size) -> Size:
 
 
 def _record(out: Squares, a: Squares, b: Squares, unit: int, pieces: int = 1, bias: Symbol | None = None) -> None:
+    """Record `out = a @ b + bias`, whose rows threads may share in multiples of `unit`."""
     tape, size = out.values.tape, Size(len(out.starts) // pieces, len(b.starts), b.values.shape[-1])
     block = _block(size)
     zeros, in_turn = tape.symbol(np.zeros(size.width, np.float32)), offsets((max(block),), (1,))
@@ -85,6 +86,7 @@ def input_grad(grad: Symbol, kernel: Symbol, shape: Shape) -> Symbol:
 
 def kernel_grad(x: Symbol, grad: Symbol) -> Symbol:
     patches, sizes = _of_images(x, 4), (x.shape[3], grad.shape[3])
+    # Threads take pieces of the batch. Each piece has a kernel of its own, and must be worth that.
     worthwhile = max(len(patches.starts) // (4 * max(*sizes, BLOCK)), 1)
     pieces = min(2 ** int(math.log2(worthwhile)), MOST_LANES)
     kernels = x.tape.new((pieces, 3, 3, *sizes))
