@@ -13,7 +13,7 @@ import numpy as np
 from architectures import ARCHITECTURES, RECORDED
 from arrays import synthetic, training_data
 from frameworks import FRAMEWORKS
-from programs import PROGRAMS
+from restless import PROGRAMS
 from workloads import MAIN, RECIPES
 
 

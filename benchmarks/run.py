@@ -19,7 +19,7 @@ from changing import ATTENTION, CHANGING
 from drawn import CHANGING_DRAWN, DRAWN
 from frameworks import FAST, FRAMEWORKS, JAX, MINIDL, NUMPY, ONNX, TORCH
 from pretrained import GPT2, RESNET18
-from programs import PROGRAMS
+from restless import PROGRAMS
 from timing import Entry, Row, alternate, noting_failure, time_case, time_process, workers
 from worker import Case
 from workloads import EXAMPLES, LATE_EPOCH, LAYERS, MAIN, MAPPED, MAPPED_ROWS, METHODS, RECIPES, STREAMED

@@ -25,10 +25,10 @@ def test_a_step_changes_one_model_and_leaves_the_other(rivals, backend):
 
 @pytest.mark.parametrize("backend", ["numba"], indirect=True)
 def test_both_are_compiled_and_agree_with_numpy(rivals, backend, capsys, monkeypatch):
+    for model, batch in rivals:  # first, as a step leaves the input of one ReLU within rounding of 0
+        check_back_ends_agree(model, (batch,), monkeypatch)
     for model, batch in rivals:
         check_is_compiled(model, (batch,), capsys)
-    for model, batch in rivals:
-        check_back_ends_agree(model, (batch,), monkeypatch)
 
 
 def test_both_resume_from_their_files(rivals, backend, tmp_path):

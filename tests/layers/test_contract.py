@@ -36,6 +36,7 @@ from minidl import (
     Tanh,
     check_gradients,
 )
+from minidl.engine.filled import OnEntries
 from minidl.losses.objective import AsTheyAre, Pursuit
 from minidl.losses.several import Several
 from minidl.support.configurable import is_ours
@@ -96,6 +97,7 @@ def test_every_layer_and_loss_without_a_subclass_is_under_contract():
         minidl.CrossAttention,  # test_several_arrays.py
         *(minidl.Objective, Pursuit, AsTheyAre),  # test_objectives.py
         Several,  # test_trees.py
+        OnEntries,  # test_sparse.py
     }
     assert {Dense, QuadraticCost} <= leaves <= {*LAYERS, *LOSSES, *proven_elsewhere}
 
