@@ -5,7 +5,7 @@ import math
 import os
 import struct
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,6 @@ from minidl.fast.sharing import Sharing
 from minidl.fast.trace.rules import RULES
 from minidl.fast.trace.symbols import PerStep, Symbol, TraceError, held_as
 from minidl.support.arguments import Shape
-from minidl.support.lanes import dealt
 from minidl.support.threads import with_helpers
 
 _TABLE = np.dtype(np.int32)
@@ -182,28 +181,6 @@ class Tape:
         self._scalars |= other._scalars
         self.calls.append(Inclusion(other, other._cycles, self.lane, places, {}, changed))
 
-    def in_chunks(
-        self, work: Callable[..., None], size: int, rows: list[Symbol], others: list[Symbol], total: Shape = (0,)
-    ) -> Symbol:
-        """Record `work(*rows, *others)` on `size` rows at a time, in lanes, so that what it makes stays in cache.
-
-        If a `total` has a shape, `work` gets one more array to add to. The result is the sum of the lanes' own.
-        """
-        starts, outer = range(0, len(rows[0]), size), self.lane
-        lanes = dealt(starts)
-        totals: Any = self.new((len(lanes), *total))
-        totals[...] = 0
-        for lane, own in enumerate(totals):
-            self.lane = lane if outer is None and len(starts) > 1 else outer
-            for start in lanes[lane]:
-                arrays = [*(each[start : start + size] for each in rows), *others, *([own] if own.size else [])]
-                if len(starts) == 1:
-                    work(*arrays)
-                else:
-                    self.include(_recorded(work, *(each.shape for each in arrays)), arrays)
-        self.lane = outer
-        return totals.sum(axis=0)
-
     def finish(self) -> None:
         """Optimise the calls, give the temporary arrays their places, and encode it all."""
         if self.per_step:
@@ -252,14 +229,6 @@ class Tape:
     def _take_part(self, slots: bytes, steps: int, counters: int, thread: int, threads: int) -> None:
         scratch = scratches.take(self._bases_at + 8 * self._slot_count)
         self._replay(*self._start, slots, steps, scratch[1], scratch[1] + self._bases_at, counters, thread, threads)
-
-
-@functools.lru_cache(64)
-def _recorded(work: Callable[..., None], *shapes: Shape) -> Tape:
-    tape = Tape()
-    work(*map(tape.argument, shapes))
-    tape.finish()
-    return tape
 
 
 def _fits_float32(values: np.ndarray) -> bool:

@@ -93,6 +93,22 @@ def test_nor_that_of_a_loss_that_sums_or_weighs_steps(loss, inputs, tapes, monke
     assert_as_on_numpy(lambda: model_with("decoder", inputs, loss), inputs, monkeypatch)
 
 
+def test_nor_what_is_dropped_from_attention_in_blocks(tapes, monkeypatch):
+    def train():
+        layers = [md.SelfAttention(2, causal=True, dropout=0.3), md.GlobalAvgPool1D()]
+        model = md.Sequential(layers, seed=0, loss=md.QuadraticCost(), optimizer=md.SGD(1.0))
+        for steps in (515, 530):
+            x = np.random.default_rng(steps).normal(size=(2, steps, 4))
+            recorded = len(tapes)
+            model.train_step(x, x[:, 0])
+        assert len(tapes) == recorded  # the second length was rounded up to the same as the first
+        return np.concatenate(model.get_weights(), axis=None)
+
+    compiled = train()
+    monkeypatch.setenv("MINIDL_BACKEND", "numpy")
+    np.testing.assert_allclose(compiled, train(), atol=1e-5)
+
+
 def test_a_loop_inside_a_users_layer(tapes, monkeypatch):
     assert_as_on_numpy(lambda: model_with("in a layer of one's own"), "ids", monkeypatch)
 

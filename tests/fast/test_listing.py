@@ -25,11 +25,14 @@ def test_a_tape_lists_its_calls_with_their_arrays_and_numbers():
 
 
 def test_lanes_and_included_tapes_are_listed():
-    def triple(x, y):
-        y[...] = x * 3
+    triple = Tape()
+    triple.result(triple.argument((2, 5)) * 3)
+    triple.finish()
 
     tape = Tape()
-    tape.in_chunks(triple, 2, [tape.argument((4, 5)), tape.argument((4, 5))], [])
+    x, y = tape.argument((2, 2, 5)), tape.argument((2, 2, 5))
+    for tape.lane in range(2):
+        tape.include(triple, [x[tape.lane], y[tape.lane]])
     tape.finish()
     for lane in str(tape).split("stage 0, lane 1"):
         assert "enter" in lane and "multiply(array0[0], 3)" in lane

@@ -20,8 +20,9 @@ from numba import types
 from minidl.fast.kernels import compiling, elementwise, moves, pointers, products
 from minidl.fast.kernels.compiling import Int, Words, cases, compiled, emit_call, inlined, intrinsic, numba_type
 from minidl.fast.kernels.pointers import at
+from minidl.fast.kernels.winograd import winograd
 
-KERNELS: list[Any] = [elementwise.formula, elementwise.one_by_one, products.product, *moves.KERNELS]
+KERNELS: list[Any] = [elementwise.formula, elementwise.one_by_one, products.product, winograd, *moves.KERNELS]
 #: In place of a kernel's number, for `_steer`.
 STEER = -1
 # The words of a call. A stage of 0 parts is one call that all threads share; otherwise each part is a lane.

@@ -6,7 +6,6 @@ from minidl.fast.kernels import pointers
 from minidl.fast.kernels import vectors as v
 from minidl.fast.kernels.compiling import LANES, Floats, Int, Table, Vector, compiled
 from minidl.fast.kernels.pointers import at
-from minidl.fast.kernels.winograd import winograd
 
 LARGE_WINDOW = 1024  # a sum of more values than this is compensated
 PREFETCHED = 1024  # how many values are asked for ahead of their use
@@ -157,4 +156,4 @@ def transpose(
                     v.store_some(target, i * rows + row, rows - row, square[i])
 
 
-KERNELS = [transpose, copy, look_up, shift, pool, unpool, winograd]
+KERNELS = [transpose, copy, look_up, shift, pool, unpool]

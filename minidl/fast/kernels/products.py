@@ -13,7 +13,7 @@ from minidl.fast.kernels import vectors as v
 from minidl.fast.kernels.compiling import LANES, Floats, Int, Table, compiled, inlined
 from minidl.fast.kernels.pointers import at
 from minidl.fast.kernels.skipping import ALONG_K, ALONG_M, SCATTERED
-from minidl.fast.kernels.tiles import FLAT_VECTORS, TALL, TALL_VECTORS, add_tiles_and_fetch, tile_width
+from minidl.fast.kernels.tiles import FLAT_VECTORS, TALL, TALL_VECTORS, add_tiles, tile_width
 
 MOST_DEPTH, BLOCK_VALUES = 512, 100_000  # how much of `b` to work on at a time
 LARGE = 4 * BLOCK_VALUES  # such a `b` is not in the cache
@@ -152,7 +152,7 @@ def _multiply(
                         if packs_now:
                             _pack_panel(panel, y, at(b.rows, first), count, taken)
                         coming = at(y, b.rows[first] + (taken if n + taken < right else count * pitch + left - n))
-                        add_tiles_and_fetch(
+                        add_tiles(
                             at(target, shift), at(out.rows, m), at(start, shift), start_moves, x, x_rows, x_columns,
                             panel if packs_b else y, y_rows, live, terms, height, out.tallest, taken, is_flat,
                             coming, at(lists, _LINES), fetched_rows * pitch,

@@ -97,7 +97,7 @@ def _add_alike(
 
 
 @inlined
-def add_tiles_and_fetch(
+def add_tiles(
     out: Floats, out_rows: Table, start: Floats, start_moves: Int, a: Floats, a_rows: Table, a_columns: Table,
     b: Floats, b_rows: Table, live: Table, terms: Int, rows: Int, tallest: Int, width: Int, is_flat: bool,
     coming: Floats, lines: Table, coming_step: Int,
@@ -118,18 +118,6 @@ def add_tiles_and_fetch(
             top, bottom, step, width, coming, lines, coming_step,
         )  # fmt: skip
         top = bottom
-
-
-@inlined
-def add_tiles(
-    out: Floats, out_rows: Table, start: Floats, start_moves: Int, a: Floats, a_rows: Table, a_columns: Table,
-    b: Floats, b_rows: Table, live: Table, terms: Int, rows: Int, tallest: Int, width: Int, is_flat: bool,
-) -> None:  # fmt: skip
-    """The same, with nothing to fetch."""
-    add_tiles_and_fetch(
-        out, out_rows, start, start_moves, a, a_rows, a_columns, b, b_rows, live, terms, rows, tallest, width, is_flat,
-        b, b_rows, 0,
-    )  # fmt: skip
 
 
 @compiled

@@ -133,7 +133,7 @@ def winograd(
                             add_tiles(
                                 at(sums, shift), pitches, at(sums, shift) if k > first else start, int(k > first),
                                 at(a_terms, term * TERM), a_rows, a_columns, at(b_terms, shift), pitches, in_turn,
-                                len(inner), len(rows), len(rows) + TALL, taken, False,
+                                len(inner), len(rows), len(rows) + TALL, taken, False, b_terms, pitches, 0,
                             )  # fmt: skip
                             done += taken
                 _convert(sums, pitches, out, range(piece * height + m, piece * height + rows.stop), columns, True)

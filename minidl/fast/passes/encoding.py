@@ -102,14 +102,14 @@ def encoded(stages: list[Stage], frame: int, keep: Callable[[np.ndarray], Place]
         each.encode(addresses[loops[each.loop]], keep)
     blocks, end = [np.empty((0, machine.CALL_WORDS), np.int64)], 0
     for stage in stages:
-        parts = []
+        lanes = []
         for _, lane in itertools.groupby(stage, lambda call: call.lane):
-            rows = np.concatenate([_rows(call, frame, keep) for call in lane])
+            lanes.append(rows := np.concatenate([_rows(call, frame, keep) for call in lane]))
             end += len(rows)
             rows[:, machine.PART_END] = end
-            parts.append(rows)
-        blocks.append(rows := np.concatenate(parts))
-        rows[:, machine.STAGE_END], rows[:, machine.PARTS] = end, parts_of(stage)
+        for rows in lanes:
+            rows[:, machine.STAGE_END], rows[:, machine.PARTS] = end, parts_of(stage)
+        blocks += lanes
     return np.concatenate(blocks)
 
 

@@ -17,6 +17,7 @@ from minidl.support.arguments import Pair, Shape
 
 LINE = 64  # bytes in a cache line
 FLOAT = np.dtype(np.float32)
+LARGE = 2**16  # values
 KEPT_BYTES = 256 << 20  # a larger workspace is freed after the call
 
 
@@ -114,7 +115,7 @@ def offsets(shape: Shape, strides: Shape) -> np.ndarray:
 def lay_out(uses: Sequence[Sequence[Buffer]], slot: int, end: int = 0) -> int:
     """Place the buffers that each call uses in this slot, from byte `end` on, and return where they end.
 
-    A buffer takes the room of the last one of its size to fall out of use, which is likely still in cache.
+    A buffer takes the room of the last one like it to fall out of use, which is likely still in cache.
     """
     last_use = {buffer: index for index, buffers in enumerate(uses) for buffer in buffers}
     vacant: dict[int, list[int]] = defaultdict(list)
@@ -124,14 +125,20 @@ def lay_out(uses: Sequence[Sequence[Buffer]], slot: int, end: int = 0) -> int:
             if buffer not in placed:
                 placed.add(buffer)
                 buffer.slot = slot
-                if vacant[buffer.size]:
-                    buffer.start = vacant[buffer.size].pop()
+                if rooms := vacant[_room(buffer)]:
+                    buffer.start = rooms.pop()
                 else:
-                    buffer.start, end = end, end + (4 * buffer.size // LINE + 1) * LINE
+                    buffer.start, end = end, end + _room(buffer)
         for buffer in dict.fromkeys(buffers):
             if last_use[buffer] == index:
-                vacant[buffer.size].append(buffer.start)
+                vacant[_room(buffer)].append(buffer.start)
     return end
+
+
+def _room(buffer: Buffer) -> int:
+    """In bytes. Large buffers of nearly one size, such as a picture with and without its border, take equal rooms."""
+    size = buffer.size if buffer.size < LARGE else 1 << (buffer.size - 1).bit_length()
+    return (4 * size // LINE + 1) * LINE
 
 
 def aligned(size: int) -> np.ndarray:
