@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from minidl.engine import backend
 from minidl.engine.eager import Eager
-from minidl.engine.plan import Plan, Task, is_users
+from minidl.engine.plan import Plan, Task, is_users, layers_of
 from minidl.engine.rounding import Rounding
 from minidl.layers import Layer, Parameter
 from minidl.layers.containers import Chain
@@ -38,12 +38,13 @@ class _Watch:
     """
 
     def __init__(self, model: Chain, loss: Loss | None = None, in_use: Iterable[Any] = ()) -> None:
-        layers, self.loss = [*model.walk()], loss
+        layers, self.loss = [*model.walk(), *layers_of(loss)], loss
         in_use = {*map(id, in_use)}  # a loss that is not has been copied, with all its attributes
         self.books = [layer._minidl for layer in layers]
         self.chains: list[Chain] = []
         self.users: list[Any] = []
         settled: list[Any] = [*model.state(), *parameters_of(loss).values()]
+        settled += dict.fromkeys(parameter for layer in layers_of(loss) for parameter in layer.state())
         for part in [
             *layers,
             *filter(None, [loss]),

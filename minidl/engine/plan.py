@@ -11,6 +11,7 @@ from minidl.engine.filled import OnEntries
 from minidl.layers import Context, Layer, Parameter
 from minidl.layers.containers import Chain, forward_along
 from minidl.layers.context import Carried, is_frozen
+from minidl.layers.parts import find_parts
 from minidl.layers.sizes import values_per_row
 from minidl.losses import Loss, measuring
 from minidl.losses.base import parameters_of
@@ -208,6 +209,12 @@ def is_users(part: object) -> bool:
     """Whether a user's code may run in this layer or loss."""
     is_replaced = overrides(part, "forward", "backward", "rows", "at_each_position")
     return is_replaced or not is_ours(type(part)) or type(part) is Pursuit
+
+
+def layers_of(loss: Loss | None) -> list[Layer]:
+    """Those of the other models that an objective holds, at any depth."""
+    held = find_parts(loss, (Layer,)) if isinstance(loss, Objective) else ()
+    return [layer for _, model in held for layer in model.walk()]
 
 
 def _takes_probabilities(loss: Loss) -> bool:

@@ -12,7 +12,7 @@ from minidl.engine import rounding, step
 from minidl.engine.asking import Code, Listing, may_end
 from minidl.engine.chunks import Draws, Results
 from minidl.engine.data import Arrays, Data
-from minidl.engine.plan import Plan, is_users
+from minidl.engine.plan import Plan, is_users, layers_of
 from minidl.fast import Loop, PerStep, Tape, TraceError, gather
 from minidl.layers import Context, Layer, Parameter
 from minidl.layers.calls import real_steps_in
@@ -99,7 +99,8 @@ class Recorder:
         self.plan = copy.copy(plan)
         #: For each piece of work and shape of batch, where its numbers have been seen to change.
         self.varying: dict[Any, set[tuple[int, int]]] = {}
-        self.sealed = {id(part) for part in plan.parts if isinstance(part, Layer) and _is_built_in(part)}
+        watched = [*plan.parts, *layers_of(plan.objective)]
+        self.sealed = {id(part) for part in watched if isinstance(part, Layer) and _is_built_in(part)}
         if plan.users_parts:
             self.plan.fixed, self.plan.learning = self._with_seals(plan.fixed), self._with_seals(plan.learning)
         if plan.users_parts and all(map(_is_all_in_forward, plan.users_parts)):

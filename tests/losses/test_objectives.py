@@ -78,6 +78,24 @@ def test_another_model_runs_as_in_predict_and_is_saved_with_the_objective(backen
     assert model.evaluate(X) == {"loss": 2} and "NumPy" not in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda teacher: setattr(teacher.layers[1], "slope", 0.9),
+        lambda teacher: setattr(teacher.layers[0].bias, "value", np.ones(4, np.float32)),
+        lambda teacher: teacher.replace(teacher.layers[1], md.Tanh()),
+        lambda teacher: teacher.fit(X[:, :3], X[:, 0], loss=md.Huber(), optimizer=md.SGD(0.1), verbose=False),
+    ],
+)
+def test_any_change_to_another_model_is_followed(backend, change):
+    teacher = md.Sequential([md.Dense(4), md.LeakyReLU(), md.Dense(1)], input_shape=3, seed=1)
+    layers = [md.Parallel([md.Select(0), md.Select(1)]), md.Dense(3)]
+    model = md.Sequential(layers, seed=0, loss=Distilling(teacher), optimizer=md.SGD(0.01))
+    model.train_step(X), model.train_step(X)
+    change(teacher)
+    assert model.copy().train_step(X) == model.train_step(X)
+
+
 class Penalty(md.Objective):
     rowwise = traceable = True
 
