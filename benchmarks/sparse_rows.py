@@ -1,4 +1,4 @@
-"""The peak memory of training on, scoring and predicting 100,000 sparse rows of 100,000 columns. Linux only."""
+"""The time and the peak memory of training on, scoring and predicting 100,000 sparse rows of 100,000 columns. Linux only."""
 
 import time
 
@@ -26,4 +26,4 @@ if __name__ == "__main__":
     print(f"before: peak {peak_megabytes():.0f} MB")
     for name, job in jobs.items():
         start, result = time.perf_counter(), job()
-        print(f"{name}: {result}, {time.perf_counter() - start:.0f} s, peak {peak_megabytes():.0f} MB")
+        print(f"{name}: {result}, {time.perf_counter() - start:.2f} s, peak {peak_megabytes():.0f} MB")
