@@ -1,4 +1,4 @@
-"""The time and the peak memory of training on, scoring and predicting 100,000 sparse rows of 100,000 columns. Linux only."""
+"""Time and peak memory for fit, evaluate and predict on 100,000 sparse rows of 100,000 columns. Linux only."""
 
 import time
 
