@@ -23,8 +23,8 @@ import minidl
 HEADING = """# Benchmark tables
 
 [Benchmarks](../benchmarks.md) has the method. Each section is one run and names its hardware and versions, so compare
-figures only within a section. A figure is the median over rounds, and ± is half of their range. After a ratio come its
-least and its greatest in any one round."""
+figures only within a section. A figure is the median over rounds, and ± is half of their range. After a ratio of
+medians come the least and the greatest ratio in any one round, which need not lie on both sides of it."""
 TITLES = {
     "architectures": "Warm epoch, eight architectures",
     "drawn": "Warm epoch, held-out shapes drawn at random",
